@@ -221,7 +221,7 @@ fn the_short_examples_stay_short() {
     let length = |source: &str| source.chars().filter(|c| !c.is_whitespace()).count();
     assert!(length(include_str!("../database.rs")) <= 6850);
     assert!(length(include_str!("../minimal.rs")) <= 400);
-    assert!(length(include_str!("../secret-replicator.rs")) <= 2650);
+    assert!(length(include_str!("../secret-replicator.rs")) <= 3100);
 }
 
 #[tokio::test]

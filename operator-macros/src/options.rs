@@ -6,7 +6,7 @@
 
 use operator_core::syntax::{
     attribute::Attribute,
-    nearest::likely,
+    nearest::nearest_if_close,
     option::{OPTIONS, OptionSpec, REQUIREMENTS, ValueKind},
 };
 use proc_macro2::{Span, TokenStream};
@@ -183,7 +183,7 @@ fn look_up(attribute: Attribute, name: &Ident) -> Result<&'static OptionSpec> {
 fn explain_unknown(attribute: Attribute, name: &str) -> String {
     let taken = OPTIONS.iter().filter(|spec| spec.is_taken_by(attribute));
     let known: Vec<_> = taken.map(|spec| spec.name).collect();
-    if let Some(meant) = likely(name, known.iter().copied()) {
+    if let Some(meant) = nearest_if_close(name, known.iter().copied()) {
         format!("unknown option `{name}`; did you mean `{meant}`?")
     } else if name.starts_with(char::is_uppercase) {
         // The user wrote a type, as in `#[on::create(Widget)]`.

@@ -3,7 +3,7 @@
 //! The operator cannot see what a function does through `Client`, so the user declares that. Each
 //! attribute becomes a static `Grant`, from which the runtime generates RBAC rules.
 
-use operator_core::syntax::{nearest::likely, selector::is_subdomain};
+use operator_core::syntax::{nearest::nearest_if_close, selector::is_subdomain};
 use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::{
@@ -125,7 +125,7 @@ fn checked_verb(word: &Ident) -> Result<String> {
     if VERBS.contains(&verb.as_str()) {
         return Ok(verb);
     }
-    let advice = match likely(&verb, VERBS) {
+    let advice = match nearest_if_close(&verb, VERBS) {
         Some(meant) => format!("write `{meant}`"),
         None => format!("the verbs are {}", VERBS.join(", ")),
     };

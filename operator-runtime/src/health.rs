@@ -73,12 +73,12 @@ impl Health {
     }
 
     /// Makes the operator unready, with `waiting_for` as the reason on `/readyz`.
-    pub(crate) fn starting(&self, waiting_for: String) {
+    pub(crate) fn set_not_ready(&self, waiting_for: String) {
         *self.starting.lock() = Some(waiting_for);
     }
 
     /// Start-up is over, so only the watches and the webhooks decide readiness from now on.
-    pub(crate) fn started(&self) {
+    pub(crate) fn end_start_up(&self) {
         *self.starting.lock() = None;
     }
 
@@ -170,7 +170,7 @@ mod tests {
     async fn an_outage_counts_on_until_a_new_watch_has_lasted() {
         for (has_lasted, expected) in [(false, 200), (true, 300)] {
             let health = Health::new();
-            let watch = health.watch("pods".into());
+            let watch = health.register_watch("pods".into());
             fail(&watch, Cause::Unavailable);
             advance(Duration::from_secs(100)).await;
             watch.connected();
@@ -185,8 +185,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_forbidden_watch_ends_the_operator_only_if_no_other_is_live() {
         let health = Health::new();
-        let pods = health.watch("pods".into());
-        let secrets = health.watch("secrets".into());
+        let pods = health.register_watch("pods".into());
+        let secrets = health.register_watch("secrets".into());
         pods.connected();
         fail(&secrets, Cause::Rbac);
         assert_eq!(gives_up_after(&health).await, None);
@@ -197,7 +197,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn one_namespace_ends_the_operator_only_if_the_resource_is_live_in_no_other() {
         let health = Health::new();
-        let pods = health.watch("pods".into());
+        let pods = health.register_watch("pods".into());
         let here = pods.for_namespace(Some("a"));
         let there = pods.for_namespace(Some("b"));
         pods.remove();

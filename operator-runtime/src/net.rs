@@ -1,4 +1,5 @@
-//! Addresses and listening sockets, for the health server and the webhook server.
+//! Addresses and listening sockets, for the health server and the webhook server, and whether the
+//! process runs in a pod.
 //!
 //! A pod may have IPv4, IPv6 or both, so "all interfaces" must work in each case.
 

@@ -305,12 +305,12 @@ fn why_busy(entry: &StoreEntry, now: Time, wait_for: WaitFor) -> Option<&'static
 
     let current = state.current.as_ref();
     let is_failing = current.is_some_and(|tracked| tracked.trouble.failing);
-    let is_limited = current.is_some_and(|tracked| tracked.trouble.put_off);
+    let is_limited = current.is_some_and(|tracked| tracked.trouble.limited);
     if wait_for == WaitFor::DueWorkAndRetries {
         if is_failing {
             return Some("is failing");
         }
-        if is_limited || state.tombstones.iter().any(|tracked| tracked.trouble.put_off) {
+        if is_limited || state.tombstones.iter().any(|tracked| tracked.trouble.limited) {
             return Some("waits for a limit");
         }
     } else if is_failing || is_limited {

@@ -204,7 +204,7 @@ mod as_wanted {
     }
 
     #[tokio::test]
-    async fn k18_a_field_that_another_controller_keeps_changing_is_warned_of_once_and_restored_more_slowly()
+    async fn k18_a_contested_field_is_warned_of_once_and_restored_more_slowly()
      {
         let harness = harness!();
         let (_running, maps) = (harness.start_operator().await, harness.at(MAPS));

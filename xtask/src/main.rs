@@ -72,7 +72,7 @@ fn soak(arguments: &[OsString]) -> Result<()> {
 
 fn bench(arguments: &[OsString]) -> Result<()> {
     ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
-    python::programs()?;
+    python::find_or_install()?;
     binaries::find_or_install()?;
     build_and_exec(Profile::Dev, "bench", arguments)
 }

@@ -16,7 +16,7 @@ const HOW_TO_GET_PYTHON: &str = "kopf needs Python 3.11 or later with its venv m
 
 /// The folder with the environment's programs. The environment is made on the first call, and again
 /// when requirements.txt has changed.
-pub fn programs() -> Result<PathBuf> {
+pub fn find_or_install() -> Result<PathBuf> {
     let environment = cargo::target().join("python");
     let requirements = cargo::root().join("requirements.txt");
     let wanted = fs::read(&requirements)?;
@@ -59,7 +59,7 @@ pub fn lint() -> Result<()> {
 }
 
 fn run(program: &str, arguments: &[&str]) -> Result<()> {
-    let mut command = Command::new(programs()?.join(program));
+    let mut command = Command::new(find_or_install()?.join(program));
     let status = command.args(arguments).current_dir(cargo::root()).status()?;
     ensure!(status.success(), "{program} failed with {status}");
     Ok(())

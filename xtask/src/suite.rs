@@ -43,6 +43,7 @@ pub fn run(suite: Option<Suite>, arguments: &[OsString]) -> Result<()> {
         prepare(arguments)?;
     }
     match suite {
+        // With no target, cargo skips those that have `test = false` in their Cargo.toml.
         None => cargo::run(cargo_test(&[]).args(arguments)),
         Some(Suite::Unit) => run_unit_tests(arguments),
         Some(Suite::EndToEnd) => cargo::run(cargo_test(&END_TO_END_TARGETS).args(arguments)),
@@ -52,7 +53,7 @@ pub fn run(suite: Option<Suite>, arguments: &[OsString]) -> Result<()> {
 
 /// Installs kopf and the control plane, and checks for the programs that only some tests need.
 fn prepare(arguments: &[OsString]) -> Result<()> {
-    python::programs()?;
+    python::find_or_install()?;
     let control_plane = binaries::find_or_install()?;
     if !arguments.is_empty() {
         // The arguments may pick tests that need neither of the programs below.

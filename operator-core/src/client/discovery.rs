@@ -28,7 +28,7 @@ pub async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, Failure>
         },
         Err(failure) if is_not_found(&failure) => {
             let groups = api.get_as("/apis").await?;
-            Ok(Discovered::Missing(id.missing_from(&groups)))
+            Ok(Discovered::Missing(id.missing_group_or_version_message(&groups)))
         }
         Err(failure) => Err(failure),
     }

@@ -191,8 +191,8 @@ fn claim(object: &Value) -> Rule {
     let why = if status["phase"] == "Lost" || provisioner.is_string() {
         "it is not bound"
     } else {
-        "it is not bound; if its StorageClass has WaitForFirstConsumer, it is bound only once a pod \
-         uses it, so make that pod before waiting for the claim"
+        "it is not bound; if its StorageClass has WaitForFirstConsumer, it is bound only once a \
+         pod          uses it, so make that pod before waiting for the claim"
     };
     require(status["phase"] == "Bound", why)
 }

@@ -58,9 +58,9 @@ pub struct Trouble {
     /// It has the pause annotation.
     pub paused: bool,
     /// It is being deleted, and waits for our finalizer.
-    pub undeleted: bool,
+    pub awaits_finalizer: bool,
     /// A handler is due, and waits for its `concurrency`, `rate` or `debounce`.
-    pub put_off: bool,
+    pub limited: bool,
 }
 
 impl State {
@@ -90,8 +90,8 @@ impl Planner<'_> {
             parked: !paused && open().any(|open| open.parked),
             held: memory.is_held(),
             paused,
-            put_off: memory.is_put_off,
-            undeleted: object.is_deleting() && self.rules.has_finalizer(object),
+            limited: memory.is_put_off,
+            awaits_finalizer: object.is_deleting() && self.rules.has_finalizer(object),
         }
     }
 

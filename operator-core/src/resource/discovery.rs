@@ -6,7 +6,7 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroupList, APIResourceList};
 
 use super::ResourceId;
-use crate::syntax::nearest::{likely, nearest};
+use crate::syntax::nearest::{nearest, nearest_if_close};
 
 /// What discovery says about a resource that the API server serves.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,7 +31,7 @@ impl ResourceId {
     pub fn find_in(&self, listed: &APIResourceList) -> Result<Served, String> {
         let resources = &listed.resources;
         let Some(found) = resources.iter().find(|resource| resource.name == self.plural) else {
-            return Err(self.missing_from_version(listed));
+            return Err(self.missing_plural_message(listed));
         };
         let mut short_names = found.short_names.clone().unwrap_or_default();
         short_names.push(found.singular_name.clone());
@@ -48,7 +48,7 @@ impl ResourceId {
     }
 
     /// The message for a server that has this resource's group and version, but not its plural.
-    fn missing_from_version(&self, listed: &APIResourceList) -> String {
+    fn missing_plural_message(&self, listed: &APIResourceList) -> String {
         let problem = format!("{} has no {:?}", self.api_version(), self.plural);
         let names = listed.resources.iter().map(|resource| resource.name.as_str());
         let plurals = names.filter(|name| !name.contains('/'));
@@ -60,7 +60,7 @@ impl ResourceId {
 
     /// The message for a server that lacks this resource's group or version. `groups` are the
     /// groups that the server does have.
-    pub fn missing_from(&self, groups: &APIGroupList) -> String {
+    pub fn missing_group_or_version_message(&self, groups: &APIGroupList) -> String {
         let problem = format!("{} is not served", self.api_version());
         if let Some(group) = groups.groups.iter().find(|group| group.name == self.group) {
             let versions: Vec<_> =
@@ -71,7 +71,7 @@ impl ResourceId {
         if self.group.is_empty() {
             return format!("{problem}; the core group has v1");
         }
-        match likely(&self.group, groups.groups.iter().map(|group| group.name.as_str())) {
+        match nearest_if_close(&self.group, groups.groups.iter().map(|group| group.name.as_str())) {
             Some(name) => format!("{problem}; the nearest group is {name:?}"),
             None => problem,
         }

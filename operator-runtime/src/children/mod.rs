@@ -61,8 +61,9 @@ type Failures = Vec<(ObjectName, anyhow::Error)>;
 /// # use k8s_openapi::api::core::v1::{ConfigMap, Service};
 /// #[on::reconcile(labels = "publish")]
 /// async fn publish(service: &Service, maps: Children<ConfigMap>) -> Result<()> {
-///     let data = json!({"address": service.spec.as_ref().and_then(|spec| spec.cluster_ip.as_ref())});
-///     maps.sync([serde_json::from_value(json!({"metadata": {"name": service.name_any()}, "data": data}))?]).await?;
+///     let address = service.spec.as_ref().and_then(|spec| spec.cluster_ip.as_ref());
+///     let map = json!({"metadata": {"name": service.name_any()}, "data": {"address": address}});
+///     maps.sync([serde_json::from_value(map)?]).await?;
 ///     Ok(())
 /// }
 /// ```
@@ -264,7 +265,10 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// # fn random_password() -> String { String::new() }
     /// #[on::reconcile(labels = "needs-password")]
     /// async fn protect(map: &ConfigMap, secrets: Children<Secret>) -> Result<()> {
-    ///     let new = || Ok(Secret { string_data: Some([("password".into(), random_password())].into()), ..Default::default() });
+    ///     let new = || {
+    ///         let data = [("password".into(), random_password())];
+    ///         Ok(Secret { string_data: Some(data.into()), ..Default::default() })
+    ///     };
     ///     secrets.keeping().ensure(map.name_any(), new).await?;
     ///     Ok(())
     /// }

@@ -67,7 +67,7 @@ impl Deployed<'_> {
     ///
     /// Clocks may differ, so this ignores `renewTime`, and polls until a Lease changes or its
     /// duration has passed. Before the wait, `announce_wait` is told how many seconds it may take.
-    pub(crate) async fn renewed(
+    pub(crate) async fn wait_for_renewal(
         &self,
         counts: impl Fn(&Lease) -> bool,
         announce_wait: impl FnOnce(u64),
@@ -138,7 +138,7 @@ pub(crate) async fn join(
 pub(crate) async fn warn(cluster: &Cluster) {
     let Cluster { api, name, config, .. } = cluster;
     let deployed = Deployed { api, operator: name, namespace: config.own_namespace.as_deref() };
-    let in_another_election = deployed.renewed(
+    let in_another_election = deployed.wait_for_renewal(
         |lease| config.election.is_none() || lease.namespace != cluster.own_namespace(),
         |_seconds| {},
     );

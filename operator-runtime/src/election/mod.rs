@@ -131,7 +131,7 @@ impl Elector {
             election: Election::new(cluster.name.clone(), identity, mode, timing)
                 .taking_over(cluster.config.take_over),
             client: LeaseClient::new(cluster.clone(), timing),
-            health: cluster.health.watch(LEASES.into()),
+            health: cluster.health.register_watch(LEASES.into()),
             cluster,
             mode,
             timing,

@@ -54,8 +54,7 @@ pub struct Index<F: IndexFn> {
 struct SecretSource {
     cluster: Arc<Cluster>,
     resource: ResourceIndex,
-    /// An index that is stored in a `State` outlives its call, and must not go on collecting
-    /// Secrets.
+    /// Weak, because a handler may keep the index in a `State<T>` after its call has ended.
     secrets: Weak<Secrets>,
 }
 
@@ -63,12 +62,14 @@ impl SecretSource {
     fn of(context: &Context, index: TypeId) -> Option<Self> {
         let secret_indexes = &context.0.readable.secret_indexes;
         let (_, indexed_kind) = secret_indexes.iter().find(|(id, _)| *id == index)?;
+        // Neither lookup fails: a call that has an index has a cluster, which watches that kind.
         let cluster = context.cluster().ok()?.clone();
         let resource = cluster.resource(indexed_kind)?.index;
         Some(Self { cluster, resource, secrets: Arc::downgrade(context.secrets()) })
     }
 
-    /// Tells the call's [`Secrets`] of the objects with these keys in the store.
+    /// Notes that the call has read these objects, so that their secret values are scrubbed from
+    /// its errors.
     fn note<'a>(&self, object_keys: impl Iterator<Item = &'a Arc<str>>) {
         let secrets = self.secrets.upgrade();
         if secrets.is_none() && !plan_mode::is_on() {

@@ -10,8 +10,7 @@ use std::{
 
 use operator_core::{
     failure::{Cause, Failure, Policy},
-    object::Object,
-    planner::{self, Fault, FaultKind, Trigger},
+    planner::{self, Fault, FaultKind},
     redact::truncated,
     time::rounded,
 };
@@ -44,7 +43,7 @@ pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Ret
     let result = result.map_err(|fault| without_secrets(fault, context));
     if let Some(cluster) = &context.0.cluster {
         let fault = result.as_ref().err();
-        cluster.metrics.ran(&context.0.labels, outcome_label(fault), began.elapsed());
+        cluster.metrics.count_run(&context.0.labels, outcome_label(fault), began.elapsed());
         if let Some(on_call) = &context.0.on_call {
             on_call(context, fault);
         }
@@ -83,14 +82,16 @@ async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault>
     // `Ok` holds what the function returned, and `Err` says why the function did not return.
     let ended = match run.time_limit {
         None => running.await,
+        // The deadline passed before this attempt, so the function is not called.
         Some(Duration::ZERO) => {
-            let before = run.last_error.as_deref().unwrap_or("nothing");
-            Err(format!("its deadline has passed; before that: {before}"))
+            let last_error = run.last_error.as_deref().unwrap_or("nothing");
+            Err(format!("its deadline has passed; before that: {last_error}"))
         }
         Some(limit) => tokio::time::timeout(limit, running)
             .await
             .unwrap_or_else(|_| Err(format!("timed out after {}", rounded(limit)))),
     };
+    // Bad input to a method that cannot return an error fails the call, whatever it has returned.
     if let Some(misuse) = context.0.misuse.get() {
         return Err(Fault { kind: FaultKind::Permanent, reason: None, message: misuse.clone() });
     }
@@ -101,6 +102,7 @@ async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault>
             let error = Isolated::new(error);
             match panic::catch(|| fault_of(&error)) {
                 Ok(fault) => Err(fault),
+                // `panic` reads "panicked: ..".
                 Err(panic) => Err(plain_fault(format!("its error's `Display` {panic}"))),
             }
         }
@@ -129,7 +131,10 @@ fn find<E: std::error::Error + Send + Sync + 'static>(error: &anyhow::Error) -> 
 
 /// The failed request that `cause` stands for, if `cause` is our error or kube's.
 fn api_failure(cause: &(dyn std::error::Error + 'static)) -> Option<Failure> {
-    cause.downcast_ref::<Failure>().cloned().or_else(|| Failure::of(cause.downcast_ref()?))
+    if let Some(failure) = cause.downcast_ref::<Failure>() {
+        return Some(failure.clone());
+    }
+    Failure::of(cause.downcast_ref::<kube::Error>()?)
 }
 
 /// Reads from an error what it says about trying again, and the reason that it gives for
@@ -150,6 +155,7 @@ fn fault_of(error: &anyhow::Error) -> Fault {
 }
 
 fn kind_of_failure(failure: &Failure) -> FaultKind {
+    // The server would refuse the same request again.
     if failure.policy() == Policy::Hold {
         return FaultKind::Refused;
     }
@@ -173,29 +179,4 @@ fn describe(error: &anyhow::Error) -> String {
         parts.push(cause.to_string());
     }
     parts.join(": ")
-}
-
-/// Adds the object and the handler to each log line. The span's level is ERROR, so that no filter
-/// drops it.
-pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
-    triggered_span(object, handler, None)
-}
-
-/// Like [`span`], and also adds what led to the call. The trigger is logged as a quoted string,
-/// since it may name any object. An empty `handler` is left out.
-pub(crate) fn triggered_span(
-    object: &Object,
-    handler: &str,
-    trigger: Option<&Trigger>,
-) -> tracing::Span {
-    let handler = if handler.is_empty() { None } else { Some(handler) };
-    let trigger = trigger.map(Trigger::to_string);
-    tracing::error_span!(
-        "object",
-        kind = object.kind(),
-        namespace = object.namespace(),
-        name = object.name(),
-        handler,
-        trigger
-    )
 }

@@ -14,6 +14,7 @@ mod needs;
 mod omissions;
 mod patches;
 mod secrets;
+mod span;
 mod states;
 
 pub(crate) use self::{
@@ -22,11 +23,12 @@ pub(crate) use self::{
         Call, CallHook, Checkpoint, CheckpointRequest, Env, ObjectScope, RunDependencies,
         undeclared,
     },
-    invoke::{invoke, span, triggered_span},
+    invoke::invoke,
     needs::{ObjectExtractor, is_namespaced},
     omissions::Omissions,
     patches::PatchSink,
     secrets::{Readable, Secrets},
+    span::{span, triggered_span},
     states::States,
 };
 pub use self::{

@@ -69,7 +69,7 @@ impl Retried for Install<'_> {
     fn report_retry(&mut self, failure: Failure) {
         let problem = Error::InstallCrd { name: self.crd.name.clone(), source: failure };
         tracing::warn!("{problem}; retrying");
-        self.cluster.health.starting(problem.to_string());
+        self.cluster.health.set_not_ready(problem.to_string());
     }
 }
 

@@ -103,7 +103,7 @@ impl Manager {
         }
         let mut source_handlers = JoinSet::new();
         source_handlers.spawn(sources::run(env.clone(), registry.clone()));
-        cluster.health.started();
+        cluster.health.end_start_up();
         log_running(cluster);
         let result = tokio::select! {
             error = first_error(&mut services) => Err(error),
@@ -115,8 +115,9 @@ impl Manager {
         };
 
         // Stopping.
-        wait_for_running_handlers(cluster, election).await;
+        stop_handlers(cluster, election).await;
         workers.abort_all();
+        // The `on::source` handlers have been told to stop, and get at most the grace period.
         source_handlers.join_all().await;
         // The webhooks have reported ready until now, which kept this pod in their Service for the
         // handlers' last writes.
@@ -152,7 +153,7 @@ impl Manager {
         let Self { env, registry, .. } = self;
         let cluster = &env.cluster;
         for resource in &cluster.resources {
-            cluster.health.watch(resource.label.clone());
+            cluster.health.register_watch(resource.label.clone());
             services.spawn(watch::supervise(env.clone(), registry.clone(), resource.index));
             // A handler has a limiter only if its attribute sets a limit, such as `rate`.
             for limiter in resource.limiters.iter().flatten() {
@@ -162,7 +163,7 @@ impl Manager {
             }
         }
         services.spawn(requeue_delayed_objects(cluster.clone()));
-        services.spawn(process::answer_probes(env.clone(), registry.clone()));
+        services.spawn(process::run_probe_handlers(env.clone(), registry.clone()));
         services.spawn(warn_of_likely_mistakes(cluster.clone(), registry.clone()));
         if self.is_local {
             services.spawn(warn_of_deployed_replicas(cluster.clone()));
@@ -225,13 +226,15 @@ fn log_running(cluster: &Cluster) {
 }
 
 /// Lets no new handler start. Then waits, up to the grace period, until the running handlers have
-/// ended, their results are written and the Leases are released.
-async fn wait_for_running_handlers(cluster: &Cluster, mut election: Election) {
+/// ended, their results are written and the Leases are released. Handlers that are still running
+/// then are cancelled.
+async fn stop_handlers(cluster: &Cluster, mut election: Election) {
     let grace = cluster.config.grace_period;
     tracing::info!("stopping; running handlers have {}", rounded(grace));
     // From here on, `/readyz` fails with this reason.
-    cluster.health.starting("stopping".into());
+    cluster.health.set_not_ready("stopping".into());
     cluster.stopping.cancel();
+    // The election task returns once the handlers have ended and the Leases are released.
     let _ = timeout(grace.saturating_add(HANDOVER_TIMEOUT), election.join_next()).await;
     cancel_running_handlers(cluster);
 }

@@ -41,7 +41,7 @@ pub(crate) enum Connection {
     /// The program has built a client itself.
     Given(Client),
     /// The operator logs in, with an `on::login` handler, a kubeconfig or its pod's ServiceAccount.
-    Found(Environment),
+    LogIn(Environment),
     /// From the testkit's kubeconfig. An `on::login` handler is not called, because its credentials
     /// may be for a real cluster.
     #[cfg(feature = "testkit")]
@@ -85,12 +85,12 @@ async fn log_in_and_run(
     let server = server::serve(&health, config.health)?;
 
     let mut stop = pin!(stop);
-    let is_local = matches!(connection, Connection::Found(_)) && !in_a_pod();
+    let is_local = matches!(connection, Connection::LogIn(_)) && !in_a_pod();
     let session = match connection {
         Connection::Given(client) => Session::from_client(client),
         #[cfg(feature = "testkit")]
         Connection::Test(environment) => login::open_session(&registry, environment, None).await?,
-        Connection::Found(environment) => tokio::select! {
+        Connection::LogIn(environment) => tokio::select! {
             session = login::log_in(&registry, &states, environment) => session?,
             () = &mut stop => return Ok(()),
         },
@@ -120,16 +120,20 @@ async fn log_in_and_run(
     Manager { env, registry: Arc::new(registry), is_local }.run(crds, stop).await
 }
 
-/// Makes every check that needs no cluster, and returns the handlers.
+/// Makes every check that needs no cluster, puts the namespaces of `config` into their standard
+/// form, and returns the handlers.
 fn checked_registry(config: &mut Config, states: &States) -> Result<Registry, Error> {
     config.check()?;
     let registry = Registry::new(config)?;
     registry.check_states(states)?;
     #[cfg(feature = "metrics")]
-    config
-        .metrics
-        .check(|id| registry.specs().any(|spec| spec.id == *id && spec.is_handled()))
-        .map_err(Error::Setup)?;
+    {
+        // A gauge of the program's may only be about a resource that has a handler.
+        let is_handled = |resource: &operator_core::resource::ResourceId| {
+            registry.specs().any(|spec| spec.id == *resource && spec.is_handled())
+        };
+        config.metrics.check(is_handled).map_err(Error::Setup)?;
+    }
     Ok(registry)
 }
 

@@ -62,7 +62,7 @@ async fn run_startup_handler(env: &Env, function: &Function) -> Result<(), Error
         };
         let message = one_line(&fault.message);
         // `/readyz` shows this as the reason why the operator is not ready yet.
-        env.cluster.health.starting(format!("{key}: {message}"));
+        env.cluster.health.set_not_ready(format!("{key}: {message}"));
         let Some(wait) = call.run.retry_in(handler, &fault, clock::now()) else {
             return give_up_on(function, &message);
         };
@@ -103,7 +103,7 @@ pub(super) async fn clean_up(env: &Env, registry: &Registry) {
 /// Calls the `on::probe` handlers whenever the health server asks for their values, which it shows
 /// in `/healthz`. That server has its own thread, and the handlers must run on the operator's
 /// runtime. This never returns.
-pub(super) async fn answer_probes(env: Env, registry: Arc<Registry>) -> Error {
+pub(super) async fn run_probe_handlers(env: Env, registry: Arc<Registry>) -> Error {
     let cluster = &env.cluster;
     loop {
         cluster.health.probes_wanted().await;

@@ -15,7 +15,7 @@ pub(crate) struct Metrics {}
 impl Metrics {
     pub(crate) fn register(&self, _handler: &Arc<HandlerLabels>) {}
 
-    pub(crate) fn ran(
+    pub(crate) fn count_run(
         &self,
         _handler: &Arc<HandlerLabels>,
         _outcome: &'static str,

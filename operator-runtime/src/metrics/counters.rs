@@ -110,7 +110,12 @@ impl Metrics {
     }
 
     /// Counts a run of a handler that has ended. `outcome` is one of [`RUN_OUTCOMES`].
-    pub(crate) fn ran(&self, handler: &Arc<HandlerLabels>, outcome: &'static str, took: Duration) {
+    pub(crate) fn count_run(
+        &self,
+        handler: &Arc<HandlerLabels>,
+        outcome: &'static str,
+        took: Duration,
+    ) {
         let handler = OfHandler(handler.clone());
         self.durations.get_or_create(&handler).observe(took.as_secs_f64());
         self.runs.get_or_create(&(handler, [("outcome", outcome)])).inc();

@@ -55,7 +55,7 @@ impl Endpoints {
             "/readyz" => self.health.readiness(),
             "/readyz/webhooks" => self.health.webhook_readiness(),
             #[cfg(feature = "metrics")]
-            "/metrics" => return self.metrics().await.unwrap_or_else(not_found),
+            "/metrics" => return self.metrics().await.unwrap_or_else(cannot_render),
             _ => return not_found(),
         };
         let status = if is_ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
@@ -63,26 +63,35 @@ impl Endpoints {
     }
 
     /// A scrape runs the program's code, so it runs on another thread, where the kubelet's probes
-    /// do not wait for it. `None` if the metrics could not be rendered.
+    /// do not wait for it.
     #[cfg(feature = "metrics")]
-    async fn metrics(&self) -> Option<Reply> {
+    async fn metrics(&self) -> anyhow::Result<Reply> {
         const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-        let permit = self.scraping.clone().acquire_owned().await.ok()?;
+        let permit = self.scraping.clone().acquire_owned().await?;
         let cluster = self.cluster.get().and_then(Weak::upgrade);
         let rendering = tokio::task::spawn_blocking(move || {
             // The thread owns the permit, since the thread goes on even if the client gives up.
             let _permit = permit;
             super::scrape::render(cluster.as_deref())
         });
-        let rendered = rendering.await.ok()?;
-        rendered.map(|text| reply(StatusCode::OK, OPEN_METRICS, text))
+        let text = rendering.await??;
+        Ok(reply(StatusCode::OK, OPEN_METRICS, text))
     }
 }
 
+#[cfg(feature = "metrics")]
+fn cannot_render(error: anyhow::Error) -> Reply {
+    let message = format!("cannot render the metrics: {error}");
+    json_reply(StatusCode::INTERNAL_SERVER_ERROR, &json!({"error": message}))
+}
+
 fn not_found() -> Reply {
-    let hint = json!({"paths": ["/healthz", "/readyz", "/readyz/webhooks"]});
-    json_reply(StatusCode::NOT_FOUND, &hint)
+    let mut paths = vec!["/healthz", "/readyz", "/readyz/webhooks"];
+    if cfg!(feature = "metrics") {
+        paths.push("/metrics");
+    }
+    json_reply(StatusCode::NOT_FOUND, &json!({"paths": paths}))
 }
 
 fn json_reply(status: StatusCode, body: &Value) -> Reply {

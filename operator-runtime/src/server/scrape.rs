@@ -25,11 +25,11 @@ use crate::{
 type Labels = Vec<(&'static str, String)>;
 type BorrowedLabels<'a> = &'a [(&'static str, &'a str)];
 
-/// Renders the program's metrics, and then the built-in ones. `None` if they cannot be encoded.
+/// Renders the program's metrics, and then the built-in ones.
 ///
 /// `cluster` is `None` until the operator has logged in. Only the series of the process are served
 /// then.
-pub(crate) fn render(cluster: Option<&Cluster>) -> Option<String> {
+pub(crate) fn render(cluster: Option<&Cluster>) -> Result<String, std::fmt::Error> {
     let mut text = match cluster {
         Some(cluster) => super::user::render(cluster),
         None => String::new(),
@@ -46,8 +46,8 @@ pub(crate) fn render(cluster: Option<&Cluster>) -> Option<String> {
             scrape.add_resource(resource);
         }
     }
-    prometheus_client::encoding::text::encode(&mut text, &scrape.registry).ok()?;
-    Some(text)
+    prometheus_client::encoding::text::encode(&mut text, &scrape.registry)?;
+    Ok(text)
 }
 
 /// The built-in series of one scrape.
@@ -106,6 +106,7 @@ impl Scrape {
         let counts = Counts::of(resource);
         let now = clock::now();
         let labels = [("resource", &*resource.label)];
+        // Objects that handlers read by reference are kept apart from the store.
         let in_memory = counts.stored + resource.references.len() as u32;
         self.gauge("objects", "Objects in memory", &labels, in_memory);
         // A resource that is only watched, such as that of a child, has no queue and no failures.
@@ -120,14 +121,14 @@ impl Scrape {
         self.gauge("queue_depth", "Objects that wait for a worker", labels, counts.queued.count);
         self.gauge(
             "queue_oldest_wait_seconds",
-            "How long the first of them has waited",
+            "The longest that an object has waited for a worker",
             labels,
             counts.queued.longest_seconds(now),
         );
         self.gauge("running_objects", "Objects that have a worker", labels, counts.running.count);
         self.gauge(
             "running_oldest_seconds",
-            "How long the first of them has had it",
+            "The longest that an object has had its worker",
             labels,
             counts.running.longest_seconds(now),
         );
@@ -168,7 +169,7 @@ impl Scrape {
         );
         self.gauge(
             "stuck_deletion_oldest_seconds",
-            "How long ago the first of them was deleted",
+            "The longest that a deleted object has kept the finalizer",
             labels,
             counts.stuck_deletions.longest_seconds(now),
         );
@@ -194,6 +195,7 @@ impl Scrape {
     fn counter(&mut self, name: &'static str, help: &str, labels: BorrowedLabels<'_>, total: u64) {
         let is_new = !self.counters.contains_key(name);
         let family = self.counters.entry(name).or_default().clone();
+        // The series is new in this scrape, so adding the total sets it.
         family.get_or_create(&owned(labels)).inc_by(total);
         if is_new {
             self.register(name, help, &family);
@@ -253,7 +255,7 @@ impl Counts {
         }
         let Some(tracked) = &entry.current else { return };
         self.stored += 1;
-        self.limited += u32::from(tracked.trouble.put_off);
+        self.limited += u32::from(tracked.trouble.limited);
         self.failing += u32::from(tracked.trouble.failing);
         self.parked += u32::from(tracked.trouble.parked);
         self.held += u32::from(tracked.trouble.held);
@@ -289,7 +291,7 @@ impl TimedCount {
 
 /// Whether the object is being deleted, and this replica has yet to remove `finalizer` from it.
 fn waits_for_finalizer(tracked: &TrackedObject, finalizer: &str) -> bool {
-    if tracked.trouble.undeleted {
+    if tracked.trouble.awaits_finalizer {
         return true;
     }
     // `trouble` is what a worker last found. If the object is still queued, or its handler hangs,

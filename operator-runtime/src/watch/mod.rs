@@ -54,7 +54,7 @@ const CRD_POLL: Duration = Duration::from_secs(2);
 pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: ResourceIndex) -> Error {
     let cluster = &*env.cluster;
     let resource = &cluster.resources[index];
-    let health = cluster.health.watch(resource.label.clone());
+    let health = cluster.health.register_watch(resource.label.clone());
     let mut failures = 0;
     loop {
         match discover(&cluster.api, &resource.id).await {

@@ -23,7 +23,7 @@ pub(crate) async fn list_once(
     let served = match discover(&cluster.api, &resource.id).await? {
         Discovered::Served(served) => resource.set_served(served),
         Discovered::Missing(why) => {
-            let health = cluster.health.watch(resource.label.clone());
+            let health = cluster.health.register_watch(resource.label.clone());
             return on_missing(cluster, resource, &health, why).await;
         }
     };

@@ -48,7 +48,7 @@ impl Contender {
                 Ok(command)
             }
             Self::Kopf => {
-                let mut command = without_environment(&python::programs()?.join("kopf"));
+                let mut command = without_environment(&python::find_or_install()?.join("kopf"));
                 command.args(["run", "--standalone", "--all-namespaces"]);
                 command.arg(cargo::root().join("bench/kopf_peer.py"));
                 command.env("PYTHONDONTWRITEBYTECODE", "1");

@@ -18,7 +18,7 @@ pub(super) async fn run(
     let stop = signals::shutdown();
     let mut operator = make_operator();
     let result = match flags.apply(&mut operator.config, matches) {
-        Ok(environment) => operator.start(Connection::Found(environment), stop).await,
+        Ok(environment) => operator.start(Connection::LogIn(environment), stop).await,
         Err(error) => Err(error),
     };
     let code = match result {

@@ -62,6 +62,7 @@ async fn webhook_warning(
     let path = format!("{ADMISSION_REGISTRATION}/{name}");
     let installed = match context.api.get_as::<WebhookConfiguration>(&path).await {
         Ok(configuration) => Some(configuration),
+        // 404: the configuration was never applied.
         Err(failure) if *failure.cause() == Cause::Gone => None,
         Err(_) => return None,
     };
@@ -83,7 +84,9 @@ async fn take_over_lease(context: &CommandContext) -> Option<Lease> {
     let deployed =
         Deployed { api: &context.api, operator, namespace: Some(context.own_namespace()) };
     let name = lease::take_over_name(operator);
-    deployed.renewed(|lease| lease.name == name, announce_wait).await.ok().flatten()
+    let renewed = deployed.wait_for_renewal(|lease| lease.name == name, announce_wait).await;
+    // A user who may not read Leases gets no warning.
+    renewed.unwrap_or(None)
 }
 
 fn announce_wait(seconds: u64) {

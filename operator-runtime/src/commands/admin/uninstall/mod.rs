@@ -119,7 +119,7 @@ async fn reason_to_refuse(
         operator: &context.registry.name,
         namespace: context.config.own_namespace.as_deref(),
     };
-    let renewed = deployed.renewed(|_any_lease| true, announce_wait).await;
+    let renewed = deployed.wait_for_renewal(|_any_lease| true, announce_wait).await;
     let Some(lease) = renewed.map_err(cannot("look for the operator's Lease"))? else {
         return Ok(None);
     };
