@@ -86,7 +86,12 @@ mod syncing {
         harness.journal().until("w 3").await;
         harness.journal().until("x 1").await;
         let child = maps.get("w-2").await.unwrap().unwrap()["metadata"].take();
-        let copy = json!({"name": "w-copy", "labels": child["labels"], "annotations": child["annotations"], "ownerReferences": child["ownerReferences"]});
+        let copy = json!({
+            "name": "w-copy",
+            "labels": child["labels"],
+            "annotations": child["annotations"],
+            "ownerReferences": child["ownerReferences"],
+        });
         maps.create(json!({"metadata": copy})).await.unwrap();
         harness.set_spec("w", json!({"size": 1})).await;
         harness.journal().until("w 1").await;
@@ -173,8 +178,16 @@ mod defaults {
         deployments: Children<Deployment>,
         journal: Journal,
     ) -> Result<Requeue> {
-        let container = json!({"name": "main", "image": "none", "ports": [{"containerPort": 80}], "resources": {"limits": {"cpu": "0.5"}}});
-        let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"hostNetwork": false, "containers": [container]}});
+        let container = json!({
+            "name": "main",
+            "image": "none",
+            "ports": [{"containerPort": 80}],
+            "resources": {"limits": {"cpu": "0.5"}},
+        });
+        let template = json!({
+            "metadata": {"labels": {"a": "b"}},
+            "spec": {"hostNetwork": false, "containers": [container]},
+        });
         let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": template});
         deployments
             .sync([serde_json::from_value(
@@ -321,9 +334,12 @@ mod orphaning {
     async fn remove_the_orphan_finalizer(harness: &Harness) {
         until("the finalizer to go", async || {
             let widget = harness.widgets().get("w").await.unwrap().unwrap();
-            let rest: Vec<_> = finalizers(&widget).into_iter().filter(|name| *name != "orphan").collect();
-            let metadata =
-                json!({"finalizers": rest, "resourceVersion": widget["metadata"]["resourceVersion"]});
+            let rest: Vec<_> =
+                finalizers(&widget).into_iter().filter(|name| *name != "orphan").collect();
+            let metadata = json!({
+                "finalizers": rest,
+                "resourceVersion": widget["metadata"]["resourceVersion"],
+            });
             harness.widgets().patch("w", json!({"metadata": metadata})).await.ok()
         })
         .await

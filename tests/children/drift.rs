@@ -18,12 +18,25 @@ fn map(name: &str, data: Value) -> Value {
 }
 
 fn deployment(name: &str) -> Value {
-    let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{"name": "main", "image": "none"}]}});
-    json!({"kind": "Deployment", "metadata": {"name": name}, "spec": {"selector": {"matchLabels": {"a": "b"}}, "template": template}})
+    let template = json!({
+        "metadata": {"labels": {"a": "b"}},
+        "spec": {"containers": [{"name": "main", "image": "none"}]},
+    });
+    json!({
+        "kind": "Deployment",
+        "metadata": {"name": name},
+        "spec": {"selector": {"matchLabels": {"a": "b"}}, "template": template},
+    })
 }
 
 fn owner_reference(widget: &Value) -> Value {
-    json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "name": "w", "uid": widget["metadata"]["uid"], "controller": true})
+    json!({
+        "apiVersion": "test.example.com/v1",
+        "kind": "Widget",
+        "name": "w",
+        "uid": widget["metadata"]["uid"],
+        "controller": true,
+    })
 }
 
 mod as_wanted {
@@ -65,7 +78,11 @@ mod as_wanted {
     }
 
     fn service() -> Value {
-        json!({"kind": "Service", "metadata": {"name": "c"}, "spec": {"selector": {"a": "b"}, "ports": [{"name": "http", "port": 80}]}})
+        json!({
+            "kind": "Service",
+            "metadata": {"name": "c"},
+            "spec": {"selector": {"a": "b"}, "ports": [{"name": "http", "port": 80}]},
+        })
     }
 
     #[tokio::test]
@@ -180,7 +197,10 @@ mod as_wanted {
     async fn k12_any_text_arrives_unchanged() {
         let harness = harness!();
         let _running = harness.start_operator().await;
-        let data = json!({"next-line": "a\u{85}b", "others": "\u{0}\u{7f}\u{9f}\u{2028} \u{feff}\u{fffe}\u{1f600}\t\r\n"});
+        let data = json!({
+            "next-line": "a\u{85}b",
+            "others": "\u{0}\u{7f}\u{9f}\u{2028} \u{feff}\u{fffe}\u{1f600}\t\r\n",
+        });
         want(&harness, json!([map("c", data.clone())])).await;
         assert_eq!(harness.at(MAPS).get("c").await.unwrap().unwrap()["data"], data);
     }
@@ -196,7 +216,11 @@ mod as_wanted {
         let mut mark: Value =
             serde_json::from_str(real["annotations"][MARK].as_str().unwrap()).unwrap();
         mark["child"] = json!(format!("{}/forged", away.namespace()));
-        let metadata = json!({"name": "forged", "labels": real["labels"], "annotations": {MARK: mark.to_string()}});
+        let metadata = json!({
+            "name": "forged",
+            "labels": real["labels"],
+            "annotations": {MARK: mark.to_string()},
+        });
         away.at(MAPS).create(json!({"metadata": metadata})).await.unwrap();
         let _running = harness.run(operator()).await;
         harness.journal().until_count("applied", 2).await;
@@ -204,8 +228,7 @@ mod as_wanted {
     }
 
     #[tokio::test]
-    async fn k18_a_contested_field_is_warned_of_once_and_restored_more_slowly()
-     {
+    async fn k18_a_contested_field_is_warned_of_once_and_restored_more_slowly() {
         let harness = harness!();
         let (_running, maps) = (harness.start_operator().await, harness.at(MAPS));
         want(&harness, json!([map("c", json!({"key": "ours"}))])).await;
@@ -231,7 +254,9 @@ mod as_wanted {
         for name in ["one", "two"] {
             harness
                 .at(MAPS)
-                .create(json!({"metadata": {"name": name, "ownerReferences": [owner_reference(&widget)]}}))
+                .create(json!({
+                    "metadata": {"name": name, "ownerReferences": [owner_reference(&widget)]},
+                }))
                 .await
                 .unwrap();
         }
@@ -337,7 +362,11 @@ mod foreground {
     #[on::reconcile(labels = "parent")]
     async fn keep(parent: &ConfigMap, secrets: Children<Secret>) -> Result<()> {
         let data = parent.data.clone().unwrap_or_default();
-        let metadata = json!({"name": parent.name_any(), "namespace": data.get("namespace"), "finalizers": ["example.com/hold"]});
+        let metadata = json!({
+            "name": parent.name_any(),
+            "namespace": data.get("namespace"),
+            "finalizers": ["example.com/hold"],
+        });
         secrets.apply(from_value(json!({"metadata": metadata}))?).await.map(drop)
     }
 
@@ -348,7 +377,13 @@ mod foreground {
         let (_running, parents) = (harness.run(harness.cluster_operator()).await, harness.at(MAPS));
         for (name, home) in [("near", &harness), ("far", &away)] {
             let secrets = home.at(SECRETS);
-            parents.create(json!({"metadata": {"name": name, "labels": {"parent": ""}}, "data": {"namespace": home.namespace()}})).await.unwrap();
+            parents
+                .create(json!({
+                    "metadata": {"name": name, "labels": {"parent": ""}},
+                    "data": {"namespace": home.namespace()},
+                }))
+                .await
+                .unwrap();
             secrets.until(name, |_| true).await.unwrap();
             parents.create(json!({"metadata": {"name": "childless"}})).await.unwrap();
             harness.kubectl(&["delete", "configmap", name, "--cascade=foreground", "--wait=false"]);
@@ -499,7 +534,12 @@ mod unserved_version {
             crd
         };
         harness.install(with_v1(true)).await;
-        let sprocket = json!({"apiVersion": "test.example.com/v1", "kind": "Sprocket", "metadata": {"name": "c"}, "spec": {}});
+        let sprocket = json!({
+            "apiVersion": "test.example.com/v1",
+            "kind": "Sprocket",
+            "metadata": {"name": "c"},
+            "spec": {},
+        });
         harness
             .at("/apis/test.example.com/v1/namespaces/NS/sprockets")
             .create(sprocket)

@@ -86,7 +86,13 @@ mod adopting {
     async fn takes_only_what_is_accepted_and_has_no_owner_and_reports_each_child() {
         let harness = harness!();
         let maps = harness.at(MAPS);
-        let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "boss", "uid": "1", "controller": true});
+        let owner = json!({
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "name": "boss",
+            "uid": "1",
+            "controller": true,
+        });
         let mut before = Vec::new();
         for metadata in [
             json!({"name": "free"}),
@@ -192,7 +198,10 @@ mod recreating {
 
     #[on::reconcile(labels = "job")]
     async fn job(widget: &Widget, jobs: Children<Job>) -> Result<()> {
-        let pod = json!({"restartPolicy": "Never", "containers": [{"name": "main", "image": widget.spec.mode}]});
+        let pod = json!({
+            "restartPolicy": "Never",
+            "containers": [{"name": "main", "image": widget.spec.mode}],
+        });
         jobs.recreating()
             .apply(from_value(
                 json!({"metadata": {"name": "c"}, "spec": {"template": {"spec": pod}}}),
@@ -203,7 +212,10 @@ mod recreating {
 
     #[on::reconcile(labels = "claim")]
     async fn claim(widget: &Widget, claims: Children<PersistentVolumeClaim>) -> Result<()> {
-        let spec = json!({"accessModes": [widget.spec.mode], "resources": {"requests": {"storage": "1Gi"}}});
+        let spec = json!({
+            "accessModes": [widget.spec.mode],
+            "resources": {"requests": {"storage": "1Gi"}},
+        });
         claims
             .recreating()
             .apply(from_value(json!({"metadata": {"name": "c"}, "spec": spec}))?)
@@ -227,7 +239,14 @@ mod recreating {
             .unwrap();
         assert_ne!(second["metadata"]["uid"], first["metadata"]["uid"]);
 
-        let refusal = json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": 422, "reason": "Invalid", "message": "a policy forbids new Jobs"});
+        let refusal = json!({
+            "apiVersion": "v1",
+            "kind": "Status",
+            "status": "Failure",
+            "code": 422,
+            "reason": "Invalid",
+            "message": "a policy forbids new Jobs",
+        });
         let _policy = harness.inject_checked(
             Fault::reply(422, refusal)
                 .on(|request| request.method == "POST" && request.uri.contains("dryRun")),
@@ -342,10 +361,20 @@ mod without_the_finalizers_rule {
             .flag("--enable-admission-plugins=OwnerReferencesPermissionEnforcement");
         let plane = Arc::new(plane.start().await.unwrap());
         let harness = harness!(plane.clone());
-        let rule = json!({"apiGroups": ["*"], "resources": ["widgets", "configmaps", "events"], "verbs": ["*"]});
+        let rule = json!({
+            "apiGroups": ["*"],
+            "resources": ["widgets", "configmaps", "events"],
+            "verbs": ["*"],
+        });
         harness.user().allow(None, json!([rule])).await.unwrap();
         // Until admission has found the CRD, it refuses such a reference from anybody.
-        let owner = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "name": "w", "uid": "1", "blockOwnerDeletion": true});
+        let owner = json!({
+            "apiVersion": "test.example.com/v1",
+            "kind": "Widget",
+            "name": "w",
+            "uid": "1",
+            "blockOwnerDeletion": true,
+        });
         let (maps, probe) = (
             Objects::new(harness.user().client().unwrap(), MAPS.replace("NS", harness.namespace())),
             json!({"metadata": {"name": "probe", "ownerReferences": [owner]}}),

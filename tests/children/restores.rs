@@ -172,7 +172,11 @@ fn readiness_of_a_set_without_pods_a_resource_without_conditions_and_an_unbound_
         "apiVersion": "example.com/v1", "kind": "Thing", "metadata": {"generation": 2},
         "status": {"observedGeneration": 2},
     });
-    let claim = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "status": {"phase": "Pending"}});
+    let claim = json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "status": {"phase": "Pending"},
+    });
     let [set, custom, claim] = [set, custom, claim].map(|o| format!("{:?}", Readiness::of(&o)));
     let as_expected =
         [set.contains("0 of 3"), custom == "Ready", claim.contains("WaitForFirstConsumer")];

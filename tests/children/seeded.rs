@@ -124,7 +124,11 @@ async fn disturb(harness: &Harness, model: &mut Model, random: &mut fastrand::Rn
             let Some(original) = children.get("c").await.unwrap() else { return };
             let name = format!("copy-{}", model.copies.len());
             let marks = &original["metadata"];
-            let metadata = json!({"name": name, "labels": marks["labels"], "annotations": marks["annotations"]});
+            let metadata = json!({
+                "name": name,
+                "labels": marks["labels"],
+                "annotations": marks["annotations"],
+            });
             let copy = objects(harness, "Secret").create(json!({"metadata": metadata})).await;
             model.copies.push(copy.unwrap());
             return;

@@ -20,12 +20,19 @@ async fn serve(
     secrets: Children<Secret>,
 ) -> Result<()> {
     let metadata = json!({"name": widget.name_any()});
-    let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{"name": "main", "image": "app"}]}});
+    let template = json!({
+        "metadata": {"labels": {"a": "b"}},
+        "spec": {"containers": [{"name": "main", "image": "app"}]},
+    });
     let spec =
         json!({"replicas": 2, "selector": {"matchLabels": {"a": "b"}}, "template": template});
     let deployment =
         deployments.apply(from_value(json!({"metadata": metadata, "spec": spec}))?).await;
-    let spec = json!({"clusterIP": "None", "selector": {"a": "b"}, "ports": [{"name": "http", "port": 80}]});
+    let spec = json!({
+        "clusterIP": "None",
+        "selector": {"a": "b"},
+        "ports": [{"name": "http", "port": 80}],
+    });
     let service = services.apply(from_value(json!({"metadata": metadata, "spec": spec}))?).await;
     let new =
         || Ok(from_value(json!({"stringData": {"password": fastrand::u64(..).to_string()}}))?);
@@ -135,7 +142,12 @@ async fn always_ends_with_the_wanted_children_and_then_no_writes() {
     let (mut crashes, mut disowned) = (0, 0);
     for seed in 0..ROUNDS {
         let (mut random, name) = (fastrand::Rng::with_seed(seed), format!("w{seed}"));
-        let widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": name}, "spec": {}});
+        let widget = json!({
+            "apiVersion": "test.example.com/v1",
+            "kind": "Widget",
+            "metadata": {"name": name},
+            "spec": {},
+        });
         harness.objects::<Widget>().create(widget).await.unwrap();
         harness.settle().await.unwrap();
         let (is_down, is_crashing) = (seed % 3 > 0, seed % 3 == 2);

@@ -35,7 +35,10 @@ async fn keep(
         maps.list().len()
     ));
     let container = json!({"name": "main", "image": format!("app:{}", widget.spec.size)});
-    let template = json!({"metadata": {"labels": {"a": "b"}, "annotations": widget.annotations()}, "spec": {"containers": [container]}});
+    let template = json!({
+        "metadata": {"labels": {"a": "b"}, "annotations": widget.annotations()},
+        "spec": {"containers": [container]},
+    });
     let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": template});
     deployments.sync([from_value(json!({"metadata": {"name": "c"}, "spec": spec}))?]).await?;
     secrets

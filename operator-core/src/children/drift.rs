@@ -398,7 +398,11 @@ mod tests {
 
     #[test]
     fn a_keyed_list_must_keep_its_order_and_may_have_more_items() {
-        let env = |names: &[&str]| json!({"env": names.iter().map(|name| json!({"name": name})).collect::<Value>()});
+        let env = |names: &[&str]| {
+            json!({
+                "env": names.iter().map(|name| json!({"name": name})).collect::<Value>(),
+            })
+        };
         let item = json!({".": {}, "f:name": {}});
         let ours = json!({"f:env": {r#"k:{"name":"B"}"#: item, r#"k:{"name":"\u003c"}"#: item}});
         let with = |live| judge(env(&["B", "<"]), env(live), ours.clone(), json!({}));

@@ -192,7 +192,7 @@ fn claim(object: &Value) -> Rule {
         "it is not bound"
     } else {
         "it is not bound; if its StorageClass has WaitForFirstConsumer, it is bound only once a \
-         pod          uses it, so make that pod before waiting for the claim"
+         pod uses it, so make that pod before waiting for the claim"
     };
     require(status["phase"] == "Bound", why)
 }
@@ -309,7 +309,14 @@ mod tests {
     fn deployments_and_replica_sets() {
         let (available, rolled_out) =
             (is("Available", "True", ""), is("Progressing", "True", "NewReplicaSetAvailable"));
-        let status = json!({"replicas": 2, "updatedReplicas": 2, "availableReplicas": 2, "readyReplicas": 2, "fullyLabeledReplicas": 2, "conditions": [available, rolled_out]});
+        let status = json!({
+            "replicas": 2,
+            "updatedReplicas": 2,
+            "availableReplicas": 2,
+            "readyReplicas": 2,
+            "fullyLabeledReplicas": 2,
+            "conditions": [available, rolled_out],
+        });
         let ready =
             json!({"spec": {"replicas": 2, "progressDeadlineSeconds": 600}, "status": status});
         let mut changes =
@@ -320,7 +327,10 @@ mod tests {
             ('I', json!({"status": {"conditions": [available]}})),
             (
                 'R',
-                json!({"spec": {"progressDeadlineSeconds": i32::MAX}, "status": {"conditions": [available]}}),
+                json!({
+                    "spec": {"progressDeadlineSeconds": i32::MAX},
+                    "status": {"conditions": [available]},
+                }),
             ),
             ('F', with_conditions(&[is("Progressing", "False", "ProgressDeadlineExceeded")])),
         ]);
@@ -335,8 +345,20 @@ mod tests {
 
     #[test]
     fn stateful_sets_and_daemon_sets() {
-        let status = json!({"replicas": 2, "readyReplicas": 2, "currentReplicas": 2, "updatedReplicas": 1, "currentRevision": "a", "updateRevision": "a"});
-        let partition = |at| json!({"spec": {"updateStrategy": {"rollingUpdate": {"partition": at}}}, "status": {"updateRevision": "b"}});
+        let status = json!({
+            "replicas": 2,
+            "readyReplicas": 2,
+            "currentReplicas": 2,
+            "updatedReplicas": 1,
+            "currentRevision": "a",
+            "updateRevision": "a",
+        });
+        let partition = |at| {
+            json!({
+                "spec": {"updateStrategy": {"rollingUpdate": {"partition": at}}},
+                "status": {"updateRevision": "b"},
+            })
+        };
         let on_delete = json!({"updateStrategy": {"type": "OnDelete"}});
         let mut changes = short_of(&["replicas", "readyReplicas", "currentReplicas"]);
         changes.extend([
@@ -374,21 +396,42 @@ mod tests {
         let changes = [
             (
                 'I',
-                json!({"status": {"conditions": null, "startTime": "2026-01-01T00:00:00Z", "active": 1}}),
+                json!({
+                    "status": {
+                        "conditions": null,
+                        "startTime": "2026-01-01T00:00:00Z",
+                        "active": 1,
+                    },
+                }),
             ),
             ('I', with_conditions(&[is("Suspended", "True", "")])),
             ('F', with_conditions(&[is("Failed", "True", "BackoffLimitExceeded")])),
         ];
         check("batch/v1", "Job", with_conditions(&[is("Complete", "True", "")]), &changes);
 
-        let unschedulable = |created: Timestamp| json!({"metadata": {"creationTimestamp": created.to_string()}, "status": {"phase": "Pending", "conditions": [is("PodScheduled", "False", "Unschedulable")]}});
+        let unschedulable = |created: Timestamp| {
+            json!({
+                "metadata": {"creationTimestamp": created.to_string()},
+                "status": {
+                    "phase": "Pending",
+                    "conditions": [is("PodScheduled", "False", "Unschedulable")],
+                },
+            })
+        };
         let changes = [
             ('R', json!({"status": {"phase": "Succeeded", "conditions": null}})),
             ('F', json!({"status": {"phase": "Failed"}})),
             ('I', json!({"status": {"conditions": null}})),
             (
                 'F',
-                json!({"status": {"conditions": null, "containerStatuses": [{"state": {"waiting": {"reason": "CrashLoopBackOff"}}}]}}),
+                json!({
+                    "status": {
+                        "conditions": null,
+                        "containerStatuses": [
+                            {"state": {"waiting": {"reason": "CrashLoopBackOff"}}},
+                        ],
+                    },
+                }),
             ),
             ('I', unschedulable(Timestamp::MAX)),
             ('F', unschedulable(Timestamp::UNIX_EPOCH)),

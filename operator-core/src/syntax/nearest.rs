@@ -10,7 +10,10 @@ pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -
 }
 
 /// The nearest candidate, but only if `typed` is similar enough to be a typo for it.
-pub fn nearest_if_close<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub fn nearest_if_close<'a>(
+    typed: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> Option<&'a str> {
     let candidate = nearest(typed, candidates)?;
     if strsim::jaro_winkler(typed, candidate) > TYPO_SIMILARITY { Some(candidate) } else { None }
 }

@@ -137,8 +137,8 @@ fn starts_to_match(
     }
     let functions = std::slice::from_ref(hook.function);
     let mut matcher = ObjectMatcher::new(functions, old_json.into(), None, old);
-    // `when` cannot have accepted an object that does not decode, or that makes it panic. The update
-    // that repairs such an object must still be possible.
+    // `when` cannot have accepted an object that does not decode, or that makes it panic. The
+    // update that repairs such an object must still be possible.
     if handler.filter.when && matcher.decodes(handler).is_err() {
         return true;
     }
