@@ -198,7 +198,7 @@ async fn run(seed: u64, struck: &mut Struck) {
         let children = objects(&harness, subject.kind);
         let is_right = children.until("c", |live| {
             live.pointer(subject.field) == field.as_ref()
-                && live["metadata"]["labels"]["round"] == model.label.to_string()
+                && live["metadata"]["labels"]["round"] == model.label.to_string().as_str()
                 && live["metadata"]["labels"][LABEL].is_string()
                 && live["metadata"]["ownerReferences"][0]["name"] == "w"
                 && (subject.kind == "Secret"

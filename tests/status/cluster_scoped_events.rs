@@ -85,7 +85,8 @@ mod posting {
             harness.create(mode, json!({"spec": {"mode": mode}})).await;
         }
         assert_eq!(harness.until_event("Again").await["count"], 1000);
-        assert_eq!(harness.until_event("Long").await["message"], format!("{}...", "é".repeat(510)));
+        let message = harness.until_event("Long").await["message"].take();
+        assert_eq!(message, format!("{}...", "é".repeat(510)));
         until("the rest", async || (harness.json_events().await.len() == 27).then_some(()))
             .await
             .unwrap();

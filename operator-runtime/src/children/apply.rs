@@ -43,6 +43,7 @@ struct Known {
 }
 
 /// How one action has ended.
+#[expect(clippy::large_enum_variant, reason = "a box would cost each right child an allocation")]
 pub(super) enum Step {
     /// The child is right.
     Done(LiveChild),
@@ -166,7 +167,7 @@ impl ChildClient {
             Action::Wait => return Err(self.wait_for_deletion(&live.object)),
             Action::Refuse(why) => return Err(refused(why, request, known.refusal.take())),
             Action::Take(Take::Back(mark)) => {
-                let Some(marked) = self.take_back(live, mark, request.policy).await? else {
+                let Some(marked) = self.take_back(live, *mark, request.policy).await? else {
                     return Ok(Step::Stale);
                 };
                 *live = marked;

@@ -218,7 +218,7 @@ impl Watches {
 
 impl Health {
     /// The line of the resource with this label. It is added to the report if it is not there yet.
-    pub(crate) fn watch(self: &Arc<Self>, label: String) -> WatchHealth {
+    pub(crate) fn register_watch(self: &Arc<Self>, label: String) -> WatchHealth {
         let key = WatchKey { resource: label.into(), namespace: None };
         self.watches.lock().0.entry(key.clone()).or_default();
         WatchHealth { health: self.clone(), key }

@@ -151,7 +151,7 @@ mod tests {
 
     async fn seconds_paused(failure: &Failure, failures: &mut u32) -> f64 {
         let began = Instant::now();
-        back_off(&Health::new().watch("pods".into()), failure, failures).await;
+        back_off(&Health::new().register_watch("pods".into()), failure, failures).await;
         began.elapsed().as_secs_f64()
     }
 

@@ -126,7 +126,7 @@ pub enum Reason {
 #[derive(Debug, PartialEq)]
 pub enum Take {
     /// Give it this mark, which it had under an earlier parent, with the present parent's UID.
-    Back(Mark),
+    Back(Box<Mark>),
     /// Apply the desired object over it, and take over the fields of those who made it.
     Adopt,
 }
@@ -166,7 +166,7 @@ pub fn decide(situation: &Situation<'_>) -> Action {
         Claim::Foreign(whose) => return Action::Refuse(Refused::Foreign(whose)),
         Claim::Unowned if !situation.policy.adopts => return Action::Refuse(Refused::Unowned),
         Claim::Restored(mark) | Claim::RestoredOrCopied(mark) => {
-            return Action::Take(Take::Back(mark));
+            return Action::Take(Take::Back(Box::new(mark)));
         }
         Claim::Unowned => false,
         Claim::Ours => true,

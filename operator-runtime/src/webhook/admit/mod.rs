@@ -26,7 +26,7 @@ use serde_json::Value;
 use tracing::Instrument;
 
 use self::{
-    decide::{Objection, decide},
+    decide::decide,
     request::{Objects, Request},
     response::Response,
 };

@@ -96,7 +96,7 @@ pub(super) async fn run(
                 findings.problem(&Subject::named(entry.key.to_string()), message);
             }
         }
-        if findings.summary.objects % PROGRESS_EVERY == 0 {
+        if findings.summary.objects.is_multiple_of(PROGRESS_EVERY) {
             progress(format!("planned {} of {total} objects", findings.summary.objects));
         }
     }
