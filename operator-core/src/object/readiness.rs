@@ -1,6 +1,6 @@
 //! Whether an object has reached the state that its spec asks for. The rules are those of kstatus.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
@@ -21,7 +21,7 @@ const SCHEDULING_TIME: Duration = Duration::from_secs(15);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Readiness {
-    /// It has.
+    /// The object has reached that state.
     Ready,
     /// Not yet, for this reason.
     InProgress(String),
@@ -29,7 +29,8 @@ pub enum Readiness {
     Failed(String),
 }
 
-/// `Ok` to go on to the next rule.
+/// The outcome of one rule: `Ok` if the object passes, and otherwise why the object is not ready.
+/// So `?` stops at the first rule that the object fails.
 type Rule = Result<(), Readiness>;
 
 impl Readiness {
@@ -68,7 +69,8 @@ fn judge(object: &Value) -> Rule {
         ),
         ("apiextensions.k8s.io", "CustomResourceDefinition") => crd(status),
         _ => {
-            ready_condition(object, object["kind"].is_string() && BuiltIn::of(group, "").is_some())
+            let is_built_in = object["kind"].is_string() && BuiltIn::of(group, "").is_some();
+            ready_condition(object, is_built_in)
         }
     }
 }
@@ -121,9 +123,12 @@ fn stateful_set(spec: &Value, status: &Value) -> Rule {
 }
 
 fn daemon_set(status: &Value) -> Rule {
-    let wanted =
-        status["desiredNumberScheduled"].as_i64().filter(|_| status["observedGeneration"].is_i64());
-    let wanted = wanted.ok_or(Readiness::InProgress("its controller has not seen it".into()))?;
+    let is_seen = status["observedGeneration"].is_i64();
+    require(
+        is_seen && status["desiredNumberScheduled"].is_i64(),
+        "its controller has not seen it",
+    )?;
+    let wanted = status["desiredNumberScheduled"].as_i64().unwrap_or(0);
     at_least(status, "currentNumberScheduled", wanted, "are scheduled")?;
     at_least(status, "updatedNumberScheduled", wanted, "are updated")?;
     at_least(status, "numberAvailable", wanted, "are available")?;
@@ -157,30 +162,32 @@ fn pod(object: &Value) -> Rule {
         "Succeeded" => Ok(()),
         "Failed" => Err(Readiness::Failed(format!("it has ended: {}", cause(status)))),
         "Running" if condition(status, "Ready", "True").is_some() => Ok(()),
-        "Running" => {
-            let mut containers = status["containerStatuses"].as_array().into_iter().flatten();
-            Err(
-                match containers
-                    .find(|container| container["state"]["waiting"]["reason"] == "CrashLoopBackOff")
-                {
-                    Some(container) => Readiness::Failed(format!(
-                        "its container {} is in CrashLoopBackOff",
-                        text(&container["name"])
-                    )),
-                    None => Readiness::InProgress("it is running, but not ready".into()),
-                },
-            )
-        }
+        "Running" => Err(unready_running_pod(status)),
         _ => {
-            let created = text(&object["metadata"]["creationTimestamp"]).parse::<Timestamp>();
-            let age =
-                created.ok().and_then(|time| std::time::SystemTime::from(time).elapsed().ok());
-            let unschedulable = condition(status, "PodScheduled", "False")
-                .filter(|found| found["reason"] == "Unschedulable");
-            fail_on(unschedulable.filter(|_| age > Some(SCHEDULING_TIME)))?;
+            // A young pod may be waiting for a node that an autoscaler is adding.
+            if age(object).is_some_and(|age| age > SCHEDULING_TIME) {
+                let unscheduled = condition(status, "PodScheduled", "False");
+                fail_on(unscheduled.filter(|found| found["reason"] == "Unschedulable"))?;
+            }
             Err(Readiness::InProgress("it is pending".into()))
         }
     }
+}
+
+fn unready_running_pod(status: &Value) -> Readiness {
+    for container in status["containerStatuses"].as_array().into_iter().flatten() {
+        if container["state"]["waiting"]["reason"] == "CrashLoopBackOff" {
+            let name = text(&container["name"]);
+            return Readiness::Failed(format!("its container {name} is in CrashLoopBackOff"));
+        }
+    }
+    Readiness::InProgress("it is running, but not ready".into())
+}
+
+/// `None` if the object has no creation time, or one that is ahead of this machine's clock.
+fn age(object: &Value) -> Option<Duration> {
+    let created: Timestamp = text(&object["metadata"]["creationTimestamp"]).parse().ok()?;
+    SystemTime::from(created).elapsed().ok()
 }
 
 fn claim(object: &Value) -> Rule {
@@ -220,7 +227,8 @@ fn ready_condition(object: &Value, is_built_in: bool) -> Rule {
 fn replicas(spec: &Value, status: &Value, counts: &[(&str, &str)]) -> Rule {
     let wanted = spec["replicas"].as_i64().unwrap_or(1);
     counts.iter().try_for_each(|(field, state)| at_least(status, field, wanted, state))?;
-    require(status["replicas"].as_i64() <= Some(wanted), "old pods are still terminating")
+    let existing = status["replicas"].as_i64().unwrap_or(0);
+    require(existing <= wanted, "old pods are still terminating")
 }
 
 fn at_least(status: &Value, field: &str, wanted: i64, state: &str) -> Rule {

@@ -84,16 +84,14 @@ pub struct Selectors {
 }
 
 impl Selectors {
+    /// A stored selector that does not parse selects nothing.
     pub(crate) fn select(&self, object: &Object) -> bool {
-        let [labels, annotations] =
-            [&self.labels, &self.annotations].map(|text| text.parse::<Selector>());
-        labels.is_ok_and(|labels| labels.matches(|key| object.label(key)))
-            && annotations
-                .is_ok_and(|annotations| annotations.matches(|key| object.annotation(key)))
-            && self
-                .fields
-                .parse::<FieldSelector>()
-                .is_ok_and(|fields| fields.matches(|key| object.part(key)))
+        let Ok(labels) = self.labels.parse::<Selector>() else { return false };
+        let Ok(annotations) = self.annotations.parse::<Selector>() else { return false };
+        let Ok(fields) = self.fields.parse::<FieldSelector>() else { return false };
+        labels.matches(|key| object.label(key))
+            && annotations.matches(|key| object.annotation(key))
+            && fields.matches(|key| object.part(key))
     }
 }
 
@@ -104,7 +102,7 @@ pub struct Progress {
     /// The input that the attempts were made on; `None` before the first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub input: Option<Digest>,
-    /// When the first of them began.
+    /// When the first attempt began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<Time>,
     /// When the change was first tried, if its attempts have begun afresh since. The idempotency
@@ -114,19 +112,19 @@ pub struct Progress {
     /// The handler's key then, if its `field` has changed since. The idempotency key has it too.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
-    /// How many of them failed.
+    /// How many attempts have failed.
     #[serde(skip_serializing_if = "is_default")]
     pub failures: u32,
-    /// When the next may begin.
+    /// When the next attempt may begin.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next: Option<Time>,
-    /// Why the last one did not finish.
+    /// Why the last attempt did not finish.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// The reason that it gave for conditions.
+    /// The reason that the last attempt gave for conditions.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// The last one said `Waiting`.
+    /// The last attempt returned `Waiting`.
     #[serde(skip_serializing_if = "is_default")]
     pub waiting: bool,
     /// No attempt follows until the input changes.
@@ -147,7 +145,8 @@ impl Progress {
     /// Forgets the attempts so far. It is still the same change, with its finished steps and its
     /// ending.
     pub(crate) fn restart(&mut self) {
-        let (steps, first) = (std::mem::take(&mut self.steps), self.first.or(self.since));
+        let steps = std::mem::take(&mut self.steps);
+        let first = self.first.or(self.since);
         *self = Self { steps, first, key: self.key.take(), ending: self.ending, ..Self::default() };
     }
 }
@@ -178,6 +177,7 @@ pub enum Found {
     Unreadable,
 }
 
+/// The members that a record has in every format.
 #[derive(Deserialize)]
 struct Header {
     v: u32,
@@ -216,6 +216,7 @@ struct StoredEntry<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     digest: Option<Digest>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    /// An index into the record's `states`.
     state: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     open: Option<Cow<'a, Progress>>,
@@ -270,20 +271,17 @@ impl Record {
 
     fn encode_with_seq(&self, uid: &str, seq: u64) -> String {
         let mut states: Vec<Cow<Snapshot>> = Vec::new();
-        let handlers = self.entries.iter().map(|(key, entry)| {
-            let state = entry.old.as_deref().map(|old| {
-                states.iter().position(|known| **known == *old).unwrap_or_else(|| {
-                    states.push(Cow::Borrowed(old));
-                    states.len() - 1
-                })
-            });
-            let open = entry.open.as_deref().map(Cow::Borrowed);
-            let selectors = entry.selectors.as_deref().map(Cow::Borrowed);
-            (
-                Cow::Borrowed(key),
-                StoredEntry { done: entry.done, digest: entry.digest, state, open, selectors },
-            )
-        });
+        let mut handlers = BTreeMap::new();
+        for (key, entry) in self.entries.iter() {
+            let stored = StoredEntry {
+                done: entry.done,
+                digest: entry.digest,
+                state: entry.old.as_deref().map(|old| find_or_add(&mut states, old)),
+                open: entry.open.as_deref().map(Cow::Borrowed),
+                selectors: entry.selectors.as_deref().map(Cow::Borrowed),
+            };
+            handlers.insert(Cow::Borrowed(key), stored);
+        }
         let stored = StoredRecord {
             v: FORMAT,
             uid: uid.into(),
@@ -294,7 +292,7 @@ impl Record {
             retry: self.retry,
             child_namespaces: self.child_namespaces.as_deref().map(Cow::Borrowed),
             children: self.child_notes.as_deref().map(Cow::Borrowed),
-            handlers: handlers.collect(),
+            handlers,
             states,
         };
         serde_json::to_string(&stored).unwrap_or_default()
@@ -316,6 +314,15 @@ impl Record {
     pub fn forget_a_state(&mut self) -> bool {
         self.entries.values_mut().rev().find_map(|entry| entry.old.take()).is_some()
     }
+}
+
+/// The index of `state` among `states`.
+fn find_or_add<'a>(states: &mut Vec<Cow<'a, Snapshot>>, state: &'a Snapshot) -> usize {
+    if let Some(index) = states.iter().position(|known| **known == *state) {
+        return index;
+    }
+    states.push(Cow::Borrowed(state));
+    states.len() - 1
 }
 
 impl From<StoredRecord<'_>> for Record {
