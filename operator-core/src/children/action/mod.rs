@@ -32,11 +32,13 @@
 //!
 //! The unit test in `tests.rs` has a case for each row.
 
+mod body_change;
+
+use self::body_change::{BodyChange, body_change};
 use super::{
     Claim, Desired, Drift, LiveChild, Parent, Propagation,
     drift::{self, Schema},
-    fields,
-    replacement::{self, BodyChange},
+    fields, replacement,
 };
 use crate::{failure::Failure, json::digest::DigestKey, resource::ResourceId, stored::mark::Mark};
 
@@ -173,8 +175,7 @@ pub fn decide(situation: &Situation<'_>) -> Action {
     };
     if let Some(refusal) = situation.refusal {
         // An object that is being adopted was made from no desired object of ours.
-        let body =
-            if is_ours { replacement::body_change(situation, live) } else { BodyChange::Changed };
+        let body = if is_ours { body_change(situation, live) } else { BodyChange::Changed };
         return after_refusal(situation, live, refusal, body);
     }
     if !is_ours {
