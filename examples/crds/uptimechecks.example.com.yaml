@@ -87,8 +87,8 @@ spec:
                 type: string
               owner:
                 description: >-
-                  The UID of the object that it was made for. A restore from a backup gives the
-                  object another.
+                  The UID of the object that the check was made for. A restored object has a new
+                  UID.
                 nullable: true
                 type: string
               up:
