@@ -148,6 +148,36 @@ mod kept_password {
         assert!(run_after(&harness, retry(&harness)).await.0);
         assert_ne!(secrets.get("c").await.unwrap().unwrap()["data"], backup["data"]);
     }
+
+    #[tokio::test]
+    async fn is_waited_for_by_a_parent_that_is_restored_into_another_namespace_without_it() {
+        let (from, to) = (harness!(), harness!());
+        let running = from.start_operator().await;
+        assert!(run_after(&from, from.create("w", json!({}))).await.0);
+        running.stop().await.unwrap();
+        let mut backup = exported(from.widgets().get("w").await.unwrap().unwrap());
+        backup["metadata"]["namespace"] = to.namespace().into();
+        to.widgets().create(backup).await.unwrap();
+        let (is_ok, _running) = run_after(&to, to.start_operator()).await;
+        assert_eq!((is_ok, to.at(SECRETS).get("c").await.unwrap()), (false, None));
+    }
+
+    #[tokio::test]
+    async fn that_loses_its_mark_gets_it_back_and_no_owner_reference() {
+        let harness = harness!();
+        let secrets = harness.at(SECRETS);
+        let running = harness.start_operator().await;
+        assert!(run_after(&harness, harness.create("w", json!({}))).await.0);
+        running.stop().await.unwrap();
+        let unmarked = json!({"metadata": {"annotations": null}});
+        let before = secrets.patch("c", unmarked).await.unwrap();
+        let (is_ok, _running) = run_after(&harness, harness.start_operator()).await;
+        assert!(is_ok);
+        let after = secrets.get("c").await.unwrap().unwrap();
+        assert!(after["metadata"]["annotations"].is_object());
+        assert_eq!(after["metadata"]["ownerReferences"], Value::Null);
+        assert_eq!(after["data"], before["data"]);
+    }
 }
 
 #[tokio::test]

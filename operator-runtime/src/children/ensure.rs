@@ -117,6 +117,8 @@ impl ChildClient {
             keep: policy.keep || known.keep,
             ..known
         };
+        let label = child.object.label(self.cluster.name.parent_label());
+        let has_our_label = label == Some(self.scope.object.uid());
         match self.parent(|parent| parent.claim(&child)) {
             Claim::Ours => {
                 let known = child.mark.clone();
@@ -126,7 +128,10 @@ impl ChildClient {
             Claim::Restored(mark) | Claim::RestoredOrCopied(mark) => {
                 self.set_first_mark(&child, &as_ensured(self.restored(mark)), None).await
             }
-            Claim::Unowned if self.adopts(&child, policy) => {
+            // A kept child has no owner reference, so if it loses its mark, only its label is left.
+            // Labels get passed on, but a kept child from `ensure` is never changed or deleted, so
+            // taking a wrong object does that object no harm.
+            Claim::Unowned if (policy.keep && has_our_label) || self.adopts(&child, policy) => {
                 self.set_first_mark(&child, &as_ensured(self.new_mark("", name)), None).await
             }
             Claim::Unowned => Err(policy.refusal_to_adopt()),

@@ -61,9 +61,15 @@ impl ChildClient {
         Writer { kind: self.kind().index, handler: self.context.0.run.handler }
     }
 
-    /// A child as the record's notes name it.
+    /// A child as the record's notes name it. The parent's own namespace is left out, so that the
+    /// notes still hold after a restore into another namespace.
     pub(super) fn name_in_record(&self, name: &ObjectName) -> String {
-        format!("{}/{}", self.kind().id, name.key())
+        let resource = &self.kind().id;
+        if name.namespace() == self.scope.object.namespace() {
+            format!("{resource}/{}", name.name())
+        } else {
+            format!("{resource}/{}", name.key())
+        }
     }
 
     /// Whether the record needs no change for a child that is right.

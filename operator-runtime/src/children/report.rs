@@ -38,8 +38,8 @@ impl<K> SyncReport<K> {
 /// Reports several errors as one: the error that can be retried soonest.
 pub(super) fn first_of(failed: Vec<(ObjectName, anyhow::Error)>) -> Result<()> {
     let (names, errors): (Vec<_>, Vec<_>) = failed.into_iter().unzip();
-    let named: Vec<_> = names.iter().take(NAMES_SHOWN).map(ObjectName::name).collect();
-    let (count, named) = (names.len(), named.join(", "));
+    let count = names.len();
+    let named = first_names(&names);
     let can_wait = |error: &anyhow::Error| {
         let is_denied =
             error.downcast_ref::<Failure>().is_some_and(|failure| failure.policy() == Policy::Hold);
@@ -52,4 +52,14 @@ pub(super) fn first_of(failed: Vec<(ObjectName, anyhow::Error)>) -> Result<()> {
         Some(error) => Err(error),
         None => Ok(()),
     }
+}
+
+/// Copies of one Secret in several namespaces differ only by namespace, which is then shown too.
+fn first_names(names: &[ObjectName]) -> String {
+    let in_one_namespace = names.windows(2).all(|pair| pair[0].namespace() == pair[1].namespace());
+    let shown = names
+        .iter()
+        .take(NAMES_SHOWN)
+        .map(|name| if in_one_namespace { name.name().to_owned() } else { name.to_string() });
+    shown.collect::<Vec<_>>().join(", ")
 }

@@ -32,6 +32,7 @@ pub(crate) async fn run(context: &CommandContext, target: &str) -> Result<Report
         )));
     };
     let failed = failed_handlers(&record);
+    let missing = record.children().notes().missing.clone();
     let is_paused = object.is_paused_for(&context.registry.name);
 
     let mut has_asked = false;
@@ -50,6 +51,11 @@ pub(crate) async fn run(context: &CommandContext, target: &str) -> Result<Report
     } else {
         format!("asked the operator to retry {} for {name}\n", failed.join(", "))
     };
+    if has_asked {
+        for child in missing {
+            text.push_str(&format!("the missing child {child} will be made anew\n"));
+        }
+    }
     if is_paused {
         text += "It is paused, so nothing runs until that ends.\n";
     }
