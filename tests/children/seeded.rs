@@ -26,7 +26,8 @@ fn subjects() -> [Subject; 9] {
         edited,
         is_immutable: false,
     };
-    let text = || json!("ZWRpdGVk");
+    // This is a valid label value, a valid host name and valid base64.
+    let text = || json!("edit");
     let number = || json!(7);
     [
         subject(

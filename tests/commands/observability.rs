@@ -54,8 +54,10 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
         .lines()
         .filter_map(|line| line.strip_prefix("# TYPE "))
         .map(|line| line.replace(" counter", "_total"));
-    let served: BTreeSet<_> =
+    let mut served: BTreeSet<_> =
         families.map(|line| line.split(' ').next().unwrap().to_owned()).collect();
+    // Only an operator with children has this family. children/teardown.rs checks its series.
+    assert!(served.insert("operator_children_total".into()));
     let table: String = include_str!("../../docs/monitoring.md")
         .lines()
         .filter(|line| line.starts_with("| `operator_") || line.starts_with("| `process_"))

@@ -60,6 +60,6 @@ fn first_names(names: &[ObjectName]) -> String {
     let shown = names
         .iter()
         .take(NAMES_SHOWN)
-        .map(|name| if in_one_namespace { name.name().to_owned() } else { name.to_string() });
+        .map(|name| if in_one_namespace { name.name().to_owned() } else { name.key() });
     shown.collect::<Vec<_>>().join(", ")
 }
