@@ -22,10 +22,10 @@ jobs:
             steps: lint
           - name: Kubernetes 1.31
             kubernetes: "1.31"
-            steps: unit end-to-end packaging soak
+            steps: unit end-to-end long packaging soak
           - name: Kubernetes 1.34.3
             kubernetes: "1.34.3"
-            steps: unit end-to-end packaging soak
+            steps: unit end-to-end long packaging soak
     env:
       OPERATOR_TESTKIT_VERSION: ${{ matrix.kubernetes }}
       # The compiler of `rust-version`, whose wording the compile-error snapshots have.

@@ -17,11 +17,15 @@ pub enum Suite {
     Unit,
     /// The tests that run operators against a control plane.
     EndToEnd,
+    /// The end-to-end tests that take minutes: thousands of objects, and each example with each
+    /// fault.
+    Long,
     /// The tests that build users' crates: the template, the packages and the compile errors.
     Packaging,
 }
 
-const END_TO_END_TARGETS: [&str; 3] = ["behaviour", "scale", "examples"];
+const END_TO_END_TARGET: &str = "behaviour";
+const LONG_TARGETS: [&str; 2] = ["scale", "examples"];
 const PACKAGING_TARGET: &str = "builds";
 
 impl FromStr for Suite {
@@ -31,8 +35,9 @@ impl FromStr for Suite {
         match name {
             "unit" => Ok(Self::Unit),
             "end-to-end" => Ok(Self::EndToEnd),
+            "long" => Ok(Self::Long),
             "packaging" => Ok(Self::Packaging),
-            _ => Err("the suites are unit, end-to-end and packaging"),
+            _ => Err("the suites are unit, end-to-end, long and packaging"),
         }
     }
 }
@@ -46,7 +51,8 @@ pub fn run(suite: Option<Suite>, arguments: &[OsString]) -> Result<()> {
         // With no target, cargo skips those that have `test = false` in their Cargo.toml.
         None => cargo::run(cargo_test(&[]).args(arguments)),
         Some(Suite::Unit) => run_unit_tests(arguments),
-        Some(Suite::EndToEnd) => cargo::run(cargo_test(&END_TO_END_TARGETS).args(arguments)),
+        Some(Suite::EndToEnd) => cargo::run(cargo_test(&[END_TO_END_TARGET]).args(arguments)),
+        Some(Suite::Long) => cargo::run(cargo_test(&LONG_TARGETS).args(arguments)),
         Some(Suite::Packaging) => cargo::run(cargo_test(&[PACKAGING_TARGET]).args(arguments)),
     }
 }
@@ -121,7 +127,7 @@ mod tests {
         for table in manifest.split("[[test]]\nname = \"").skip(1) {
             targets.insert(table.split_once('"').unwrap().0.to_owned());
         }
-        let in_suites = END_TO_END_TARGETS.into_iter().chain([PACKAGING_TARGET]);
+        let in_suites = LONG_TARGETS.into_iter().chain([END_TO_END_TARGET, PACKAGING_TARGET]);
         assert_eq!(targets, in_suites.map(str::to_owned).collect());
     }
 

@@ -16,7 +16,7 @@ Usage: cargo xtask <TASK>
   new NAME --path DIR [--git URL]
                      Start an operator of your own in a new or empty folder outside this clone
                      --git depends on the SDK at that URL, instead of on this clone
-  test [--suite unit|end-to-end|packaging] [ARGUMENTS]
+  test [--suite unit|end-to-end|long|packaging] [ARGUMENTS]
                      Install what the tests need, and run `cargo test` with the ARGUMENTS
                      Without --suite, it runs the unit tests and the end-to-end tests
   soak --seed N      Run three replicas under random edits and faults; `soak --help` has more
@@ -129,6 +129,6 @@ mod tests {
     #[test]
     fn an_unknown_suite_is_refused_with_the_names_of_the_suites() {
         let error = parse("test --suite e2e").err().unwrap().to_string();
-        assert!(error.contains("e2e") && error.contains("unit, end-to-end and packaging"));
+        assert!(error.contains("e2e") && error.contains("unit, end-to-end, long and packaging"));
     }
 }
