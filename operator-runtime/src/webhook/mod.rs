@@ -60,7 +60,7 @@ pub struct Server(for<'a> fn(&'a mut Webhooks, &'a mut [Crd]) -> Starting<'a>);
 
 type Starting<'a> = BoxFuture<'a, Result<(), Error>>;
 
-/// The entry for [`SERVERS`].
+/// The entry for `SERVERS`.
 pub const SERVER: Server = Server(|webhooks, crds| Box::pin(webhooks.serve(crds)));
 
 /// The webhooks of a running operator.

@@ -1,8 +1,8 @@
 //! Finds the cluster and the user as kubectl does, and never falls back to anonymous access by
 //! accident.
 //!
-//! [`Environment::locate`] looks for a kubeconfig, and then for a pod's service account.
-//! [`Located::source`] then says where the user's credentials come from.
+//! `Environment::locate` looks for a kubeconfig, and then for a pod's service account.
+//! `Located::source` then says where the user's credentials come from.
 //!
 //! No error here quotes a file's contents or a plugin's output.
 
