@@ -6,7 +6,8 @@
 //!
 //! So the gaps are filled with placeholders by [`completed`], twice and with different
 //! placeholders, and both objects are converted. Whatever differs between the two results came from
-//! a placeholder. [`common`] leaves that out, so no made-up value is returned.
+//! a placeholder, and [`common`] leaves that out. A placeholder that is the same both times is not
+//! noticed, as for an enum with one variant.
 //!
 //! A *seed* is the number from which one set of placeholders is made. The seed 0 gives the smallest
 //! values: `0`, `false`, an empty list, an enum's first variant. Other seeds give other values.
@@ -17,6 +18,9 @@ use crate::json::patch;
 
 /// The pairs of seeds to try, in order, until the conversion function accepts both objects. A
 /// function may insist on round numbers, or may refuse zero.
+///
+/// All seeds above 0 give `true` and an enum's last variant, so the last pair does not tell those
+/// placeholders from real values.
 pub const PLACEHOLDERS: [[u16; 2]; 3] = [[0, 1], [0, 1000], [1000, 1]];
 
 /// `value` with a placeholder made from `seed` in each required field that it lacks, at any depth.
@@ -68,6 +72,7 @@ fn required_fields(schema: &Value) -> impl Iterator<Item = &str> {
     patch::items(&schema["required"]).iter().filter_map(Value::as_str)
 }
 
+/// The first choice for the seed 0, and the last for any other seed.
 fn pick<T>(choices: &[T], seed: u16) -> Option<&T> {
     if seed == 0 { choices.first() } else { choices.last() }
 }

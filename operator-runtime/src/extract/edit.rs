@@ -18,9 +18,9 @@ use crate::{
     handler::{ObjectExtractor, PatchSink},
 };
 
-/// Changes to the object. They are written with the handler's next finished step or its outcome, on
-/// `Err` too; a daemon's are written as it makes them. They never run the handler that made them
-/// again.
+/// Changes to the handler's own object. They are written when the handler next finishes one of its
+/// `Steps`, or when it returns, even with `Err`. A daemon's changes are written as it makes them.
+/// A change never triggers the handler that made it.
 ///
 /// Of `metadata`, only labels, annotations and owner references can be changed.
 ///
@@ -65,6 +65,8 @@ impl Edit {
     /// Merges into `.status`. Unlike in a handler's result, a null or a `None` clears its field.
     pub fn status(&self, status: impl Serialize) -> &Self {
         if let Some(json) = to_json(&status) {
+            // JSON does not show which maps are enums. The merge must know, to remove the stored
+            // variant when this status has another.
             self.push_status(StatusPatch::Merge(json, variants_in(&status)));
         }
         self
@@ -72,6 +74,9 @@ impl Edit {
 
     /// Replaces one member of `.status` whole, as the option `replace` does for each member of a
     /// result. A null or a `None` removes it.
+    ///
+    /// Two members are shared with other writers. A null leaves `conditions` and
+    /// `observedGeneration` alone, and a list of `conditions` replaces only those of its own types.
     pub fn replace_status(&self, key: impl Into<String>, value: impl Serialize) -> &Self {
         if let Some(json) = to_json(value)
             && let Some(change) = StatusPatch::replacing(key.into(), json)
@@ -131,6 +136,7 @@ impl Edit {
     /// conditions.
     pub fn patch(&self) -> Value {
         let mut combined = json!({});
+        // The other kind of sink passes each patch on at once, so it has none to show.
         let PatchSink::Collected(patches) = &*self.0 else { return combined };
         let empty_object = json!({});
         for next in &Patch::to_merge_patches(&patches.lock(), &empty_object, clock::now()) {

@@ -31,8 +31,9 @@ impl Reflector<'_> {
     pub(super) async fn list_references(&self) -> Result<String, Failure> {
         let references = &self.resource.references;
         let namespace = self.namespace.as_deref();
-        // If there is still no reader after this reply, every later read is at least as new as the
-        // reply. A watch from the reply's version then misses nothing, and no full list is needed.
+        // A list of one object gives the server's present version. It must come before the check
+        // for readers: if there is none even then, every later read is at least as new as that
+        // version. A watch from there misses nothing, and no full list is needed.
         let body = self.shortest_list().await?;
         if references.keys(namespace).is_empty() {
             let page = Page::parse(&body).ok_or_else(garbled)?;
@@ -50,6 +51,8 @@ impl Reflector<'_> {
                 }
             }
         }
+        // An object that the list lacks has been deleted, or never existed. A reader that already
+        // found it missing is not woken.
         for key in references.keys(namespace) {
             if !listed_keys.contains(&*key) {
                 self.cluster.tell_readers(self.resource, &key, Seen::NotListed);

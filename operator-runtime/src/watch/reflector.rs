@@ -152,6 +152,8 @@ impl<'a> Reflector<'a> {
                 self.check_field_selectors().await?;
             }
             let Err(failure) = self.list_and_watch(&health, &mut failures).await else { continue };
+            // Both policies come from a 404, which for a list or a watch is taken to mean that the
+            // resource is no longer served.
             if matches!(failure.policy(), Policy::Rediscover | Policy::Forget) {
                 return Ok(failure);
             }
@@ -225,6 +227,8 @@ impl<'a> Reflector<'a> {
         match self.watch(health, failures).await? {
             Ended::OnTime => {}
             Ended::LeaseAcquired => self.position = None,
+            // A server that is behind our position, as after an etcd restore, accepts the watch and
+            // sends nothing. `check_position` then fails like a 410, which leads to a list.
             Ended::Silent => self.check_position().await?,
             Ended::Early => {
                 self.rediscover().await;
@@ -234,7 +238,8 @@ impl<'a> Reflector<'a> {
         Ok(())
     }
 
-    /// Lets the handlers go on that wait for the list, which was requested at `asked`.
+    /// Records that the list requested at `asked` is complete, and releases the handlers that wait
+    /// for it.
     fn announce_list(&self, asked: LocalSeq) {
         let Self { cluster, resource, .. } = *self;
         // The resource is back, so the reconcilers that read it must run again. They are triggered
@@ -243,6 +248,7 @@ impl<'a> Reflector<'a> {
         if was_missing {
             related::wake_readers(cluster, self.registry, resource);
         }
+        // This view watches Namespaces, to work out which of them the operator handles.
         if resource.view == View::Scope {
             cluster.update_scope(resource);
         }

@@ -10,6 +10,7 @@ const IDLE_PERIOD: Duration = Duration::from_millis(1500);
 const IDLE_SHARE: f64 = 0.02;
 /// How many periods to wait at most for an idle one.
 const MOST_PERIODS: usize = 1000;
+/// Linux's `USER_HZ`, the unit of the CPU times in /proc/PID/stat.
 const TICKS_A_SECOND: f64 = 100.0;
 
 /// What a process has used since its start.

@@ -222,6 +222,8 @@ async fn rewrite_with_retries(
             return Ok(());
         };
         failures += 1;
+        // The write met a conflict, or the object was deleted or replaced. The next attempt reads
+        // it again, and succeeds at once if it is gone.
         let has_object_changed = matches!(failure.policy(), Policy::Reread | Policy::Forget);
         let is_server_busy = matches!(failure.cause(), Cause::Throttled | Cause::Unavailable);
         if !(has_object_changed || is_server_busy) || failures >= MAX_ATTEMPTS_PER_OBJECT {
@@ -245,6 +247,8 @@ async fn rewrite(api: &Api, id: &ResourceId, key: &ObjectKey, verb: Verb) -> Res
     let mut metadata = json!({"resourceVersion": object["metadata"]["resourceVersion"]});
     let old_versions = managed_fields::other_versions(&object);
     if !old_versions.is_empty() {
+        // A field may have another path in the storage version. Comparing the object in the two
+        // versions shows where it went, so that its manager still owns it.
         let in_old_versions = read_in_versions(api, id, key, &old_versions).await?;
         metadata["managedFields"] = managed_fields::converted(&object, &in_old_versions).into();
     }

@@ -122,6 +122,7 @@ fn webhook_configurations(
     };
     let mut manifests = Vec::new();
 
+    // Each webhook gets `None` for its `caBundle`, which cert-manager fills in.
     let mutating = hooks(registry, Attribute::Mutate);
     if !mutating.is_empty() {
         let webhooks = mutating.iter().map(|hook| hook.mutating_webhook(scope, endpoint, None));

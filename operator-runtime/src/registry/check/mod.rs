@@ -12,8 +12,9 @@ use crate::{
     config::{Config, CrdSource, is_same_in_any_version},
 };
 
-/// Returns the first mistake. `State`s are checked apart from this, by `Registry::check_states`,
-/// because only a command that runs handlers needs them.
+/// Checks all handlers, and returns the first mistake. Whether each `State<T>` parameter has a
+/// value is checked separately, by `Registry::check_states`, because only a command that runs
+/// handlers needs those values.
 pub(super) fn handlers(functions: &[Function], config: &Config) -> Result<(), Error> {
     check_some_resource_is_handled(functions)?;
     for (position, function) in functions.iter().enumerate() {
@@ -102,7 +103,8 @@ fn check_fields(function: &Function, crds: &[CrdSource]) -> Result<(), Error> {
     Ok(())
 }
 
-/// Without a handler, nothing would ever set `observedGeneration` on the resource's objects.
+/// Refuses `.kstatus()` for a resource with no handler other than webhooks. Nothing would ever set
+/// `observedGeneration` on its objects.
 fn check_kstatus_has_a_handler(id: &ResourceId, functions: &[Function]) -> Result<(), Error> {
     let mut handled = functions.iter().filter_map(Function::watched_resource);
     if handled.any(|handled| is_same_in_any_version(handled, id)) {

@@ -30,7 +30,8 @@ pub(super) struct Differ<'a> {
     /// Knows the secret values, and removes them from a text.
     scrubber: Scrubber,
     /// A handler may have seen a secret value that `scrubber` does not know, so a diff shows only
-    /// which fields change.
+    /// which fields change. That happens when a handler lists or watches objects, or reads too much
+    /// secret data to remember, and for writes that belong to no handled object.
     hides_all_values: bool,
 }
 
@@ -110,7 +111,7 @@ impl<'a> Differ<'a> {
         }
     }
 
-    /// Everything that the dry runs in `trace` cannot tell.
+    /// One message for each effect of a real run that the dry runs in `trace` cannot predict.
     fn unpredicted(&self, trace: &Trace) -> BTreeSet<String> {
         let mut messages = trace.unpredicted.clone();
         let mut written = BTreeSet::new();
@@ -138,7 +139,7 @@ impl<'a> Differ<'a> {
         messages
     }
 
-    /// What the dry run of `write` cannot tell.
+    /// The effect of `write` that its dry run cannot predict, if there is one.
     fn open_question(&self, write: &DryWrite) -> Option<String> {
         let object = describe(&write.target);
         match &write.effect {
@@ -152,6 +153,8 @@ impl<'a> Differ<'a> {
             {
                 Some(format!("what handlers do with {object} once it is adopted, such as prune it"))
             }
+            // `replacement` compares only the fields that the new object sets, so it cannot see
+            // that one was dropped. Only for a StatefulSet does that decide whether pods restart.
             Effect::Replace { .. } if write.target.id.plural == "statefulsets" => Some(format!(
                 "whether the new {object} drops a field of its pod template, which restarts its \
                  pods"
