@@ -18,10 +18,11 @@ use crate::json::patch;
 
 /// The pairs of seeds to try, in order, until the conversion function accepts both objects. A
 /// function may insist on round numbers, or may refuse zero.
-///
-/// All seeds above 0 give `true` and an enum's last variant, so the last pair does not tell those
-/// placeholders from real values.
-pub const PLACEHOLDERS: [[u16; 2]; 3] = [[0, 1], [0, 1000], [1000, 1]];
+/// The two seeds of a pair must differ in each choice that `pick` makes.
+pub const PLACEHOLDERS: [[u16; 2]; 3] = [[0, 1], [0, 1000], [LIKE_ZERO, 1]];
+
+/// A seed that makes the same choices as 0, such as `false`, but gives no zero and nothing empty.
+const LIKE_ZERO: u16 = 2;
 
 /// `value` with a placeholder made from `seed` in each required field that it lacks, at any depth.
 pub fn completed(value: &Value, schema: &Value, seed: u16) -> Value {
@@ -72,9 +73,9 @@ fn required_fields(schema: &Value) -> impl Iterator<Item = &str> {
     patch::items(&schema["required"]).iter().filter_map(Value::as_str)
 }
 
-/// The first choice for the seed 0, and the last for any other seed.
+/// The first choice for the seeds 0 and [`LIKE_ZERO`], and the last for any other seed.
 fn pick<T>(choices: &[T], seed: u16) -> Option<&T> {
-    if seed == 0 { choices.first() } else { choices.last() }
+    if seed == 0 || seed == LIKE_ZERO { choices.first() } else { choices.last() }
 }
 
 /// A made-up value that fits `schema`.
@@ -93,7 +94,7 @@ fn placeholder(schema: &Value, seed: u16) -> Value {
             let length = schema["minItems"].as_u64().unwrap_or(0).max(wanted_length);
             (0..length).map(|_| placeholder(&schema["items"], seed)).collect()
         }
-        Some("boolean") => Value::Bool(seed > 0),
+        Some("boolean") => json!(pick(&[false, true], seed)),
         Some("integer" | "number") => {
             let lowest = schema["minimum"].as_f64().unwrap_or(0.0).max(0.0);
             let highest = schema["maximum"].as_f64().unwrap_or(f64::MAX);
@@ -164,7 +165,10 @@ mod tests {
             (&one["size"], &other["size"], &other["nested"]),
             (&json!(1), &json!(5), &json!({"x": "1000"}))
         );
-        assert_eq!(common(&one, &other), Some(partial));
+        for seeds in PLACEHOLDERS {
+            let [first, second] = seeds.map(|seed| completed(&partial, &schema, seed));
+            assert_eq!(common(&first, &second).as_ref(), Some(&partial), "{seeds:?}");
+        }
         assert_eq!(completed(&one, &schema, 1), one);
     }
 }
