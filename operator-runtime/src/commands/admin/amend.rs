@@ -1,4 +1,5 @@
-//! Patches an object's metadata for a command, while others may be writing the same object.
+//! Patches an object's metadata for `retry` and `uninstall`, while others may be writing the same
+//! object.
 //!
 //! Each patch carries the UID and the `resourceVersion` that it was worked out from. So it never
 //! overwrites a concurrent change, and never reaches a new object of the same name.
@@ -13,8 +14,9 @@ use operator_core::{
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-/// These attempts take about two seconds. The server goes on calling a webhook for a moment after
-/// `uninstall` has removed the webhook's configuration, and writes fail until it stops.
+/// The server goes on calling a webhook for a moment after `uninstall` has removed the webhook's
+/// configuration, and writes fail meanwhile. This many attempts take about two seconds, which
+/// outlasts that moment.
 const MAX_ATTEMPTS: u32 = 12;
 
 /// A change to an object's metadata. It is sent as a merge patch.
@@ -41,8 +43,8 @@ struct ConditionalPatch<'a> {
 /// Writes the patch that `patch_for` returns for `object`. After a conflict or a transient error,
 /// it reads the object again and asks `patch_for` again.
 ///
-/// Returns whether a patch was written. None is written if `patch_for` returns `None`, or if the
-/// object has been deleted meanwhile.
+/// Returns whether a patch was written. No patch is written if `patch_for` returns `None`, or if
+/// the object has been deleted meanwhile.
 pub(super) async fn amend(
     api: &Api,
     id: &ResourceId,
@@ -62,6 +64,8 @@ pub(super) async fn amend(
             return Ok(true);
         };
         failures += 1;
+        // `Gone` is a 404. The read below then finds that the object was deleted, which is no
+        // error.
         let is_worth_rereading = matches!(
             failure.cause(),
             Cause::Conflict | Cause::Gone | Cause::Throttled | Cause::Unavailable

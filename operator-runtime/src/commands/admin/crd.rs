@@ -76,7 +76,8 @@ impl InstalledCrd {
         self.metadata.uid == earlier.metadata.uid && self.spec.versions == earlier.spec.versions
     }
 
-    /// Whether some version gives `status.observedGeneration` a default.
+    /// Whether some version gives `status.observedGeneration` a default. Without the default, tools
+    /// such as Flux take a new object for ready before the operator has seen the object.
     pub(super) fn has_default_observed_generation(&self) -> bool {
         self.spec.versions.iter().any(|version| has_kstatus_default(&version.definition))
     }

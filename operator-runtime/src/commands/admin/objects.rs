@@ -56,7 +56,8 @@ impl TargetResource {
     }
 }
 
-/// Whether the target of these resources was `KIND/NAME`.
+/// Whether the user named a single object as `KIND/NAME`. `resources` is what
+/// [`CommandContext::target_resources`] returned for the user's target.
 pub(super) fn is_one_object(resources: &[TargetResource]) -> bool {
     resources.iter().any(|resource| resource.object_name.is_some())
 }
@@ -127,7 +128,8 @@ impl CommandContext {
         Ok(resources)
     }
 
-    /// Looks each candidate up in discovery. One that is not served is left out, with a message.
+    /// Looks each candidate up in discovery. A candidate that is not served is left out, with a
+    /// message.
     async fn served_among(
         &self,
         candidates: Vec<&ResourceId>,
@@ -194,7 +196,8 @@ impl CommandContext {
         if found.len() > 1 {
             let mut places = Vec::new();
             for (id, object) in &found {
-                // Cluster-scoped objects of one name can differ only in their API group.
+                // Two cluster-scoped objects have no namespaces to tell them apart. Their kinds
+                // must be in different API groups, so the message names each resource.
                 places.push(match object.namespace() {
                     Some(namespace) => namespace.to_owned(),
                     None => id.to_string(),

@@ -34,7 +34,8 @@ struct Webhook {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ClientConfig {
-    /// `None` if the webhook is called at a URL, as it is during a local run.
+    /// `None` if the webhook is called at a URL, as it is for an operator that was started with
+    /// `--webhook-url`.
     service: Option<ServiceReference>,
     ca_bundle: Option<String>,
 }
@@ -59,7 +60,7 @@ impl WebhookConfiguration {
     }
 
     /// The namespace of the Service that the webhooks call. All webhooks of one operator call the
-    /// same Service, so the first webhook speaks for all.
+    /// same Service, so only the first webhook is read.
     pub(super) fn service_namespace(&self) -> Option<&str> {
         let service = self.webhooks.first()?.client_config.service.as_ref()?;
         Some(&service.namespace)

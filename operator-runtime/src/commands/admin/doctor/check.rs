@@ -57,8 +57,8 @@ impl Check {
     }
 }
 
-/// The fixes of the failed checks. Consecutive checks with the same fix, as missing permissions
-/// are, give that fix once.
+/// The fixes of the failed checks. A fix that consecutive checks share is listed once, as when ten
+/// permissions are missing and one command grants them all.
 pub(super) fn fixes(checks: &[Check]) -> Vec<&str> {
     let mut fixes: Vec<_> = checks.iter().filter_map(|check| check.fix.as_deref()).collect();
     fixes.dedup();
@@ -81,7 +81,8 @@ pub(super) fn report(checks: &[Check], options: &Options<'_>) -> Report {
         text += &table::render(["RESULT", "CHECK", "DETAIL"], rows);
         text.push('\n');
     }
-    // The login is checked first, and no other check can pass without it.
+    // The login is checked first, and a failed login ends the run. So if any check has passed, the
+    // first such check is the login, whose detail names the user.
     if let Some(login) = passed.first() {
         text += &format!("{} checks passed, as {}.\n", passed.len(), login.detail);
         if let Some(user) = options.user {

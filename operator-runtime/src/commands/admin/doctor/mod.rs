@@ -76,19 +76,22 @@ fn failed_login(detail: impl ToString) -> Check {
     Check::failed("login", detail, fix)
 }
 
-/// Returns the namespaces that the operator would watch, in which the later checks are made. If a
-/// pattern or a selector chooses those namespaces, it adds a check that says how many match.
+/// Returns the operator's *scope*: the namespaces that the operator would watch. The later checks
+/// are made in those namespaces. If a pattern or a selector chooses the namespaces, this also adds
+/// a check that says how many match.
 async fn check_scope(context: &CommandContext, checks: &mut Vec<Check>) -> Namespaces {
     const CHECK: &str = "the scope";
     let namespaces = match context.namespaces().await {
         Ok(namespaces) => namespaces.clone(),
         Err(error) => {
             checks.push(Check::warning(CHECK, error));
-            // Any namespace might match, so the later checks are made for the whole cluster.
+            // The namespaces could not be listed. Any namespace might match, so the later checks
+            // are made for the whole cluster.
             return Namespaces::All;
         }
     };
     let filter = &context.config.namespaces;
+    // The scope is "fixed" if the flags name each namespace, or ask for all namespaces.
     if filter.fixed().is_none() {
         let namespaced = true;
         checks.push(match namespaces.to_list(namespaced).len() {
@@ -119,7 +122,8 @@ pub(super) async fn missing_permissions(
         }
     }
     let mut fixes = check::fixes(&checks);
-    // A bare name such as `my-operator` is a valid user who has no permissions at all.
+    // A person may type `--as my-operator` and mean the ServiceAccount. The server takes that bare
+    // name for an ordinary user, to whom no role is bound.
     if !fixes.is_empty() && !user.starts_with(access_review::SERVICE_ACCOUNT_PREFIX) {
         fixes.push("name a ServiceAccount as system:serviceaccount:NAMESPACE:NAME");
     }

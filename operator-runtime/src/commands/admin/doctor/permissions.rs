@@ -17,6 +17,7 @@ use crate::{
     config::Namespaces,
 };
 
+/// Each permission takes one access review. This many reviews are in flight at a time.
 const CONCURRENT_REVIEWS: usize = 8;
 
 /// A check for each permission that the operator needs. `user` is the user of `--as`, or else the
@@ -60,7 +61,8 @@ pub(super) async fn check_all(
     Ok(checks)
 }
 
-/// The namespace where the operator would run, and so where it needs its Leases and its Secret.
+/// The namespace where the operator would run, and so where it needs access to its Leases and to
+/// the Secret with its webhooks' certificates.
 fn operators_namespace<'a>(context: &'a CommandContext, options: &Options<'a>) -> &'a str {
     // A pod runs in the namespace of its ServiceAccount.
     if context.config.own_namespace.is_none()

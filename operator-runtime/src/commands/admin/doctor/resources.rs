@@ -17,7 +17,7 @@ use crate::{
 
 /// What the server's discovery says about the operator's resources.
 pub(super) struct Discovery {
-    /// A check for each resource, of whether it is served.
+    /// For each resource, the check that the server serves the resource.
     pub(super) checks: Vec<Check>,
     /// The resources that the operator would watch, and that are served.
     pub(super) served: HashMap<ResourceId, Served>,
@@ -85,7 +85,8 @@ pub(super) async fn check_field_selectors(
     let mut checks = Vec::new();
     for spec in context.registry.specs() {
         let Some(served) = served.get(&spec.id) else { continue };
-        // The server supports the same selectors in every namespace, so asking in one is enough.
+        // The server supports the same selectors in every namespace, so asking in one namespace is
+        // enough. `None` asks across the whole cluster.
         let namespace = namespaces.to_list(served.namespaced).pop().flatten();
         // A failed request is passed over here. The check of the permissions says why it failed.
         if let Ok(Some(why)) = spec.unsupported_fields(&context.api, namespace).await {
@@ -126,6 +127,8 @@ pub(super) async fn check_installed_crds(
     checks
 }
 
+/// Warns if etcd may still have objects in an earlier version. The API server refuses a later CRD
+/// that drops such a version.
 fn check_stored_versions(name: &str, crd: &InstalledCrd, program: &str) -> Check {
     let subject = format!("{name} is stored in one version");
     if crd.stored_versions().iter().all(|version| version == crd.storage_version()) {

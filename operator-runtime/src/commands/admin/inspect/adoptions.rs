@@ -15,7 +15,7 @@ use crate::{
     registry::Functions,
 };
 
-/// An object that has a controller in its owner references, and no mark.
+/// An object that might be adopted: it has a controller in its owner references, and no mark.
 pub(super) struct Candidate {
     resource: ResourceId,
     namespace: Option<String>,

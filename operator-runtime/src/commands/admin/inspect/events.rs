@@ -1,8 +1,9 @@
 //! Reads the Kubernetes Events that the operator has posted about its objects, for `inspect`.
 //!
 //! Some failures leave no trace on an object: the server rejected a write, or the failed handler
-//! stores nothing in the record. The operator's Warning is then the only evidence. Events only add
-//! detail, so the command goes on without them if they cannot be listed.
+//! stores nothing in the *record*, which is the annotation with the handlers' progress. The
+//! operator's Warning is then the only evidence. Events only add detail, so the command goes on
+//! without them if they cannot be listed.
 
 use std::collections::HashMap;
 
@@ -30,7 +31,7 @@ pub(super) struct Event {
     pub(super) message: String,
     last_timestamp: Option<String>,
     involved_object: ObjectReference,
-    /// A timestamp has whole seconds, so this orders the Events of one second.
+    /// A timestamp has only whole seconds, so Events of the same second are ordered by this field.
     #[serde(skip)]
     resource_version: Option<u64>,
 }
@@ -66,15 +67,18 @@ impl Event {
 
 /// The operator's Warnings and recoveries, by the UID of the object that they are about.
 #[derive(Default)]
-pub(super) struct Events(HashMap<String, Vec<Event>>);
+pub(super) struct Events {
+    by_uid: HashMap<String, Vec<Event>>,
+}
 
 impl Events {
     /// The Events about one object, oldest first.
     pub(super) fn about(&self, uid: &str) -> &[Event] {
-        self.0.get(uid).map_or(&[], Vec::as_slice)
+        self.by_uid.get(uid).map_or(&[], Vec::as_slice)
     }
 }
 
+/// Lists the Events in `scope`, which are the namespaces that the operator would watch.
 pub(super) async fn list(context: &CommandContext, scope: &Namespaces) -> Events {
     let namespaced = true;
     let mut namespaces = scope.to_list(namespaced);
@@ -90,7 +94,7 @@ pub(super) async fn list(context: &CommandContext, scope: &Namespaces) -> Events
             progress(format!("going on without events: {failure}"));
         }
     }
-    for of_object in events.0.values_mut() {
+    for of_object in events.by_uid.values_mut() {
         of_object.sort_by(|one, other| {
             one.time().cmp(other.time()).then(one.resource_version.cmp(&other.resource_version))
         });
@@ -109,7 +113,7 @@ async fn list_in(
     while let Some(page) = pages.fetch(&context.api).await? {
         for raw in pages.read(&page)? {
             if let Some(event) = Event::decode(&raw) {
-                events.0.entry(event.involved_object.uid.clone()).or_default().push(event);
+                events.by_uid.entry(event.involved_object.uid.clone()).or_default().push(event);
             }
         }
     }

@@ -57,11 +57,12 @@ impl Inspection {
     }
 }
 
+/// `target` is the command's argument: `KIND`, `KIND/NAME`, or `None` for all handled objects.
 pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Result<Report, Error> {
     let resources = context.target_resources(context.handled_resources(), target).await?;
     let is_named = is_one_object(&resources);
     let events = events::list(context, context.namespaces().await?).await;
-    let mut candidates = adoptions::candidates_by_controller(context).await?;
+    let mut adoption_candidates = adoptions::candidates_by_controller(context).await?;
 
     let mut inspection = Inspection { shows_all: is_named, ..Inspection::default() };
     for resource in &resources {
@@ -74,7 +75,7 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
                 return;
             }
             let mut inspected = object::inspect(functions, resource.json(raw).into(), &events);
-            if let Some(children) = candidates.remove(&*raw.meta("uid")) {
+            if let Some(children) = adoption_candidates.remove(&*raw.meta("uid")) {
                 let parent = resource.parse(raw);
                 inspected.notes.extend(adoptions::notes(functions, &parent, &children));
             }

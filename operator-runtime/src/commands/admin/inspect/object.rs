@@ -1,9 +1,11 @@
 //! Works out what `inspect` says about one object: the [`State`] of each handler, and notes about
 //! the object as a whole.
 //!
-//! The planner gives each handler's state from the object's record. Some handlers, such as
-//! reconcilers, store nothing in the record, and the planner calls them [`State::Unrecorded`]. For
-//! those, the state is read from the handler's status condition, and then from its newest Event.
+//! The [`Planner`] is the part of the operator that decides an object's next step. It reads each
+//! handler's state from the object's *record*, the annotation with the handlers' progress. Some
+//! handlers, such as reconcilers, store nothing in the record, and the planner calls them
+//! [`State::Unrecorded`]. For such a handler, the state is read from the handler's status
+//! condition, and then from its newest Event.
 
 use std::sync::Arc;
 
@@ -43,7 +45,7 @@ pub(super) struct InspectedHandler {
     /// The handler's key.
     pub(super) handler: String,
     pub(super) state: State,
-    /// Failed attempts at the unfinished change.
+    /// How many attempts have failed since the handler began its present work.
     pub(super) failures: u32,
     pub(super) last_error: Option<String>,
     /// When the next attempt is due, as a timestamp for the JSON.
@@ -78,7 +80,8 @@ pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -
     let rules = &functions.spec.rules;
     let events = events.about(object.uid());
 
-    // An object that existed when the operator started would show its resume handlers as due.
+    // The planner is given an empty memory, as for an object that has just appeared. If the object
+    // counted as existing at start, every `on::resume` handler would show as due.
     let existed_at_start = false;
     let mut memory = Memory::new(existed_at_start);
     let mut notices = Vec::new();
@@ -86,6 +89,7 @@ pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -
         rules,
         memory: &mut memory,
         now: clock::now(),
+        // This decides only how a status is written, and `inspect` writes nothing.
         status_subresource: false,
         notices: &mut notices,
     };
@@ -129,7 +133,7 @@ pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -
 }
 
 /// The newest Event about a write of the operator's own that the server rejected. An Event that
-/// names a handler is left for that handler's row.
+/// names a handler is skipped here, since it belongs in that handler's row of the table.
 fn last_rejected_write<'a>(events: &'a [Event], rules: &Rules) -> Option<&'a Event> {
     events.iter().rfind(|event| {
         let is_rejection = event.reason == RECORD_NOT_WRITTEN || event.reason == DENIED;
@@ -177,8 +181,9 @@ struct Condition {
 fn own_condition(handler_key: &str, rules: &Rules, object: &Object) -> Option<Condition> {
     let handler = rules.handlers.iter().find(|handler| *handler.key == *handler_key)?;
     let condition_type = handler.condition.as_deref()?;
-    let users = rules.handlers.iter().filter(|other| other.condition == handler.condition);
-    if users.count() > 1 {
+    let handlers_with_condition =
+        rules.handlers.iter().filter(|other| other.condition == handler.condition);
+    if handlers_with_condition.count() > 1 {
         return None;
     }
     // Other controllers write conditions too, so an entry of another shape is passed over.
@@ -199,6 +204,7 @@ fn add_newest_warning(status: &mut HandlerStatus, events: &[Event]) {
         if status.error.is_none() {
             status.error = Some(format!("warned at {}: {message}", event.time()));
         }
+        // `Parked` means that the handler has failed for good, and no retry is scheduled.
         if status.state == State::Unrecorded && event.reason == GAVE_UP {
             status.state = State::Parked;
         }

@@ -1,5 +1,8 @@
 //! The result of `inspect` as text: a table with a row for each note and each handler, and then the
 //! totals.
+//!
+//! A *note* is a remark about a whole object, such as that the object is paused. A handler with no
+//! work and no error is *at rest*, and gets a row only if the user named the object.
 
 use operator_core::{planner::State, time::rounded};
 use serde_json::{Value, json};

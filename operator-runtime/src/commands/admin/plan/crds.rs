@@ -21,13 +21,14 @@ use crate::{
     },
 };
 
+/// How a finding names the resource of CRDs.
 const RESOURCE: &str = "customresourcedefinitions";
 
 pub(super) async fn compare(
     context: &CommandContext,
     findings: &mut Findings,
 ) -> Result<(), Error> {
-    // `manifests::crds` reports an operator without CRDs as an error, and for a plan it is none.
+    // An operator may have no CRD of its own. `manifests::crds` would return an error for that.
     if context.config.crds.is_empty() {
         return Ok(());
     }
@@ -50,6 +51,8 @@ pub(super) async fn compare(
     Ok(())
 }
 
+/// Adds the findings about a CRD that this release changes: the diff, the reasons why the server
+/// would refuse the new CRD, and what a plan cannot know until the new CRD is installed.
 fn add_difference(difference: CrdChange, subject: &Subject<'_>, findings: &mut Findings) {
     if difference.has_unchecked_rules() {
         let message = "whether stored objects meet the CRD's new patterns, formats and rules";
@@ -64,8 +67,8 @@ fn add_difference(difference: CrdChange, subject: &Subject<'_>, findings: &mut F
     findings.change(subject, Change { fields, ..Change::new(Action::Change, RESOURCE.into()) });
 }
 
-/// Checks the stored objects against the schema of `wanted`. They are read in the installed CRD's
-/// storage version, since the server may not serve the release's newest version yet.
+/// Checks the stored objects against the schema of `wanted`. The objects are read in the installed
+/// CRD's storage version, since the server may not serve the release's newest version yet.
 async fn check_objects(
     context: &CommandContext,
     installed: &Value,
@@ -75,6 +78,7 @@ async fn check_objects(
     let action = format!("read the CRD {}", wanted.name);
     let decoded = InstalledCrd::decode(installed).map_err(cannot(action))?;
     let version = decoded.storage_version();
+    // If either CRD has no schema for that version, there is nothing to compare.
     let Some(old_schema) = CrdChange::schema(installed, version) else {
         return Ok(());
     };

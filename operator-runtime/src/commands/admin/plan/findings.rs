@@ -95,7 +95,8 @@ pub(super) struct Summary {
 #[derive(Default, Serialize)]
 pub(super) struct Findings {
     pub(super) summary: Summary,
-    /// For each handler and cause, how many objects it would run for.
+    /// How many objects a handler would run for, by the handler and then by the cause, such as
+    /// `create`.
     pub(super) handlers: BTreeMap<String, BTreeMap<String, usize>>,
     pub(super) changes: Groups<Change>,
     pub(super) problems: Groups<Message>,
@@ -177,7 +178,8 @@ impl<T> Groups<T> {
         self.listed.is_empty()
     }
 
-    /// Adds `finding` to the group with this fingerprint, or begins that group.
+    /// Adds `finding` to the group with this fingerprint, or begins that group. A *fingerprint* is
+    /// a hash of a finding without its subject's identifiers.
     fn add(&mut self, fingerprint: u64, finding: T, subject: &Subject<'_>) {
         let position = match self.positions.get(&fingerprint) {
             Some(position) => *position,

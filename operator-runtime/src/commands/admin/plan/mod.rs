@@ -75,9 +75,13 @@ pub(crate) async fn run(
     states: States,
     options: Options<'_>,
 ) -> Result<Plan, Error> {
+    // `begin` returns the dry run that all writes of this process go through. Any call after the
+    // first changes nothing.
     plan_mode::begin().set_secret_kinds(context.registry.secret_kinds());
-    let finding = Box::pin(find(context, states, &options));
-    let findings = DryRun::listing_as(Lister::Plan, finding).await?;
+    // A plan hides each secret value that a handler may have read. The lists below are the plan's
+    // own, so a listed Secret counts as read only once a handler is given that Secret.
+    let collecting = Box::pin(collect_findings(context, states, &options));
+    let findings = DryRun::listing_as(Lister::Plan, collecting).await?;
 
     let verdict = if !findings.changes.is_empty() || !findings.problems.is_empty() {
         Verdict::ChangesOrProblems
@@ -89,7 +93,8 @@ pub(crate) async fn run(
     Ok(Plan { text: text::render(&findings, &options), json: json!(findings), verdict })
 }
 
-async fn find(
+/// Carries out the three steps that are listed at the top of this file.
+async fn collect_findings(
     context: CommandContext,
     states: States,
     options: &Options<'_>,
@@ -109,6 +114,7 @@ async fn find(
     start_up::list_resources(&env, &registry).await?;
 
     let entries = passes::select(&env.cluster, &resources, &selector);
+    // Without these two checks, a mistyped name or label would look like "no change".
     if entries.is_empty() {
         if let Some(not_found) = not_found
             && is_one_object(&resources)
@@ -122,10 +128,15 @@ async fn find(
     }
     passes::run(&env, &registry, entries, &mut findings).await?;
 
-    // A task that a handler has spawned writes outside any pass, so its writes belong to no object.
+    // A startup handler, or a task that a handler has spawned, writes outside any pass. Such writes
+    // belong to no object.
     tokio::time::sleep(WAIT_FOR_LATE_WRITES).await;
-    let untraced = plan_mode::begin().untraced().await;
-    Differ::new(&env.cluster).add_findings(untraced, &Subject::whole_plan(), &mut findings);
+    let writes_outside_passes = plan_mode::begin().untraced().await;
+    Differ::new(&env.cluster).add_findings(
+        writes_outside_passes,
+        &Subject::whole_plan(),
+        &mut findings,
+    );
     Ok(findings)
 }
 

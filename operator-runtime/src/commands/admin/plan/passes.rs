@@ -31,6 +31,7 @@ use crate::{
     worker::{LONGEST_CALL, Prediction, predict},
 };
 
+/// Each running pass has a thread of its own, so this limits those threads too.
 const CONCURRENT_PASSES: usize = 32;
 /// A line of progress is printed each time that this many more objects have been planned.
 const PROGRESS_EVERY: usize = 500;
@@ -67,6 +68,7 @@ fn has_labels(entry: &StoreEntry, selector: &Selector) -> bool {
     selector.matches(|key| object.label(key))
 }
 
+/// Gives each of `entries` its pass, and adds the results to `findings`.
 pub(super) async fn run(
     env: &Env,
     registry: &Arc<Registry>,
@@ -103,7 +105,8 @@ pub(super) async fn run(
     Ok(())
 }
 
-/// There is no prediction if a resource that the object's handlers read is not served.
+/// Runs one object's pass, and collects the dry runs that its handlers send. There is no prediction
+/// if a resource that the object's handlers read is not served.
 async fn traced_pass(
     env: Env,
     registry: Arc<Registry>,
@@ -123,7 +126,8 @@ fn add_findings(
     let Prediction { live, last, mut runs, problems, mut unpredicted, is_status_unknown } =
         prediction;
     let subject = Subject::of_object(&live);
-    // The trace comes first, since the differ learns from it which values are secret.
+    // The trace is added first, because the differ learns from the trace which values are secret.
+    // The differ then hides those values in the diff and in the messages below.
     let mut differ = Differ::new(cluster);
     differ.add_findings(trace, &subject, findings);
 
@@ -134,9 +138,12 @@ fn add_findings(
         findings.handler_runs(&handler, cause_name(cause));
     }
 
+    // `live` is the object as it is in the cluster, and `last` is the object as the pass would
+    // leave it.
     let mut predicted = last.value().clone();
     if is_status_unknown {
-        // A handler that was not called would have changed the status too, so show no diff of it.
+        // The status also depends on something that was not predicted, such as a handler that was
+        // not called. A diff of the status would mislead, so the status is shown as unchanged.
         predicted["status"] = live.value()["status"].clone();
     }
     if let Some(change) = differ.update(id, live.value().clone(), predicted) {
@@ -154,7 +161,8 @@ fn add_findings(
 /// The word for why a handler would run, as in "3 objects on start-up".
 fn cause_name(cause: Cause) -> String {
     match cause {
-        // These run for every object when the new release starts, whether or not it has changed.
+        // These handlers run for every object when the new release starts, whether or not the
+        // object has changed.
         Cause::Reconcile | Cause::Resume | Cause::Daemon | Cause::Event(_) => "start-up".into(),
         Cause::Timer => "tick".into(),
         cause => format!("{cause:?}").to_lowercase(),

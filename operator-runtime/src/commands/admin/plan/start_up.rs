@@ -2,7 +2,8 @@
 //!
 //! This does what `manager` does for a real run, with three differences. No task is started, so
 //! nothing is watched and each resource is listed once. No Lease is taken, so the deployed replicas
-//! are not disturbed. Only `plannable` handlers are called.
+//! are not disturbed. And a handler is called only if it has the option `plannable`, by which its
+//! author says that it has no effect outside the cluster.
 
 use std::{any::TypeId, sync::Arc};
 
@@ -21,7 +22,8 @@ use crate::{
     worker::LONGEST_CALL,
 };
 
-/// Builds an operator that is responsible for every object. Its stores are still empty.
+/// Builds an operator that is responsible for every object. Its stores, which hold the listed
+/// objects, are empty until [`list_resources`] has run.
 pub(super) fn assemble(context: CommandContext, states: States) -> (Env, Arc<Registry>) {
     let CommandContext { mut config, registry, api, .. } = context;
     config.election = None;
@@ -34,16 +36,19 @@ pub(super) fn assemble(context: CommandContext, states: States) -> (Env, Arc<Reg
             *limiter = None;
         }
     }
-    // An index is filled by the user's code, so only those that the plan needs are built.
+    // An index is filled by the user's code, so an index is built only if a handler that the plan
+    // may call reads that index.
     let mut indexes = registry.indexes();
     indexes.retain(|index, _| is_read_by_plannable_handler(&registry, *index));
 
     let name = registry.name.clone();
     let metrics = Arc::default();
     let cluster = Cluster::new(name, config, api, metrics, resources, indexes, Health::new());
-    // With no election there is one shard, which has every object. Its Lease exists only in memory.
+    // An object is handled only while the Lease of its *shard*, or share of the objects, is held.
+    // With no election there is one shard with every object. Its Lease exists only in memory.
     let only_shard = 0;
-    cluster.ownership.begin(&[HeldLease::new(&cluster.stopping, only_shard, None)]);
+    let no_deadline = None;
+    cluster.ownership.begin(&[HeldLease::new(&cluster.stopping, only_shard, no_deadline)]);
     (Env { cluster: Arc::new(cluster), states, on_call: None }, Arc::new(registry))
 }
 
@@ -58,7 +63,8 @@ fn is_read_by_plannable_handler(registry: &Registry, index: TypeId) -> bool {
 /// `on::source`, are reported as not predicted.
 pub(super) async fn call_handlers(env: &Env, registry: &Registry, findings: &mut Findings) {
     for function in registry.process_handlers(Attribute::Startup) {
-        // If the handler lists Secrets, their values must be hidden in the plan.
+        // A startup handler may list Secrets and pass their values on in a `State`.
+        // `Lister::Handler` makes those values count as read, so that the plan hides them.
         DryRun::listing_as(Lister::Handler, call_once(env, function, findings)).await;
     }
     for source in registry.process_handlers(Attribute::Source) {

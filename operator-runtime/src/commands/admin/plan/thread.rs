@@ -14,8 +14,8 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) enum ThreadResult<T> {
     Finished(T),
-    /// The work has not yielded for [`LONGEST_CALL`]. A thread cannot be killed, so this one may
-    /// last until the process ends.
+    /// The work has not yielded for [`LONGEST_CALL`]. A thread cannot be killed, so the blocked
+    /// thread may last until the process ends.
     Blocked,
 }
 
@@ -44,7 +44,8 @@ pub(super) async fn on_own_thread<T: Send + 'static>(
     }
 }
 
-/// A send fails once nobody waits for the result any more. The work is then abandoned.
+/// Runs on the new thread, and sends heartbeats until `work` has finished. If `on_own_thread` has
+/// stopped waiting, the next send fails and the work is abandoned.
 async fn work_with_heartbeats<T>(work: impl Future<Output = T>, sender: mpsc::Sender<Message<T>>) {
     let mut work = Box::pin(work);
     loop {

@@ -45,8 +45,8 @@ impl<'a> Differ<'a> {
         self.scrubber.scrub(text)
     }
 
-    /// Adds the changes, the problems and the open questions in `trace`. `subject` is the handled
-    /// object whose handlers made these writes.
+    /// Adds the changes, the problems and the unpredicted effects in `trace`. `subject` is the
+    /// handled object whose handlers made these writes.
     pub(super) fn add_findings(
         &mut self,
         mut trace: Trace,
@@ -116,14 +116,15 @@ impl<'a> Differ<'a> {
         let mut messages = trace.unpredicted.clone();
         let mut written = BTreeSet::new();
         for write in &trace.writes {
-            if let Some(message) = self.open_question(write) {
+            if let Some(message) = self.unpredicted_effect(write) {
                 messages.insert(message);
             }
             if write.target.name.is_none() {
                 continue;
             }
-            // A dry run stores nothing, so a second write starts from the live object again. A
-            // replacement always follows its own deletion, and is predicted correctly.
+            // A dry run stores nothing, so a second write starts from the live object again. The
+            // exception is a replacement: it is always a deletion and then a creation of one
+            // object, and that pair is predicted correctly.
             let is_first_write = written.insert(&write.target);
             if !is_first_write && !matches!(write.effect, Effect::Replace { .. }) {
                 messages.insert(format!(
@@ -140,7 +141,7 @@ impl<'a> Differ<'a> {
     }
 
     /// The effect of `write` that its dry run cannot predict, if there is one.
-    fn open_question(&self, write: &DryWrite) -> Option<String> {
+    fn unpredicted_effect(&self, write: &DryWrite) -> Option<String> {
         let object = describe(&write.target);
         match &write.effect {
             // `ensure` is for generated content, such as a password. The real run generates other
@@ -148,13 +149,16 @@ impl<'a> Differ<'a> {
             Effect::Create(child) if self.mark_on(child).is_some_and(|mark| mark.ensured) => {
                 Some(format!("the content of {object}, which `ensure` makes anew"))
             }
+            // The write puts the operator's mark on an existing object, which makes the object a
+            // child. The dry run stores no mark, so the handlers do not see that child yet.
             Effect::Update { before, after }
                 if self.mark_on(before).is_none() && self.mark_on(after).is_some() =>
             {
                 Some(format!("what handlers do with {object} once it is adopted, such as prune it"))
             }
-            // `replacement` compares only the fields that the new object sets, so it cannot see
-            // that one was dropped. Only for a StatefulSet does that decide whether pods restart.
+            // `replacement` compares only the fields that the new object sets, so it cannot see a
+            // dropped field. That matters only for a StatefulSet, whose pods outlive the
+            // replacement unless the pod template has changed.
             Effect::Replace { .. } if write.target.id.plural == "statefulsets" => Some(format!(
                 "whether the new {object} drops a field of its pod template, which restarts its \
                  pods"
@@ -253,8 +257,8 @@ impl<'a> Differ<'a> {
         let after = without_bookkeeping(after, &self.cluster.name);
         // `after` lacks the server's defaults, so only the fields that it sets are compared.
         let fields = set_changes(&before, &after, &self.hidden_fields(id), &self.scrubber);
-        // A StatefulSet is replaced without its pods. They go on running, unless its template
-        // changes. Any other workload takes its pods with it.
+        // A StatefulSet is replaced without its pods. The pods go on running, unless the pod
+        // template changes. The pods of any other workload are deleted with the workload.
         let has_new_template = fields.iter().any(|field| field.path.starts_with("spec.template."));
         let keeps_pods = id.plural == "statefulsets" && !has_new_template;
         let restarts_pods = is_pods(id) || (id.group == "apps" && !keeps_pods);
