@@ -1,9 +1,10 @@
-//! Declares and reads a command's *own arguments*: those that it has beside the flags of `run`,
-//! such as `--dry-run`.
+//! Declares and reads a command's *own arguments*: those that it has beside the flags of the
+//! command `run`, such as `--dry-run`.
 //!
-//! clap identifies an argument by an ID, and derives the IDs of the program's flags from field
-//! names. The ID of an own argument is its long name with a prefix that no field name can have. So
-//! a program's field `output` does not clash with `--output` unless its flag has that name too.
+//! The *program*, which is the user's crate, can add flags as the fields of a struct. clap
+//! identifies each argument by an ID, and uses a field's name as the ID of its flag. The ID of an
+//! own argument is its long name with a prefix that no field name can have. So a program's field
+//! `output` with the flag `--out-file` does not clash with the SDK's `--output`.
 
 use std::path::{Path, PathBuf};
 

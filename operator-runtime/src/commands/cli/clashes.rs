@@ -54,7 +54,8 @@ fn fix_for(program_flag: &Arg, sdk_flag: &Arg) -> Option<String> {
         return Some(format!("rename your field `{}`", program_flag.get_id()));
     }
     // The program's positional argument comes before the command's. In `uninstall widget/a`, an
-    // optional or repeated one would take `widget/a`, and the command would act on every object.
+    // optional or repeated argument of the program's would take `widget/a`, and the command would
+    // act on every object.
     if program_flag.is_positional()
         && sdk_flag.is_positional()
         && !takes_exactly_one_word(program_flag)
@@ -92,7 +93,8 @@ pub(super) fn check_command(program: &Command, command: &str) -> Result<(), Erro
         let fix = format!("rename your {what} `{command}`");
         return Err(command_clash(&format!("command `{name}`"), command, &fix));
     }
-    // The program's first positional argument stands where a command would.
+    // The program's first positional argument is typed where a command would be. If that argument
+    // accepts the value `plan`, then `my-operator plan` has two meanings.
     if let Some(first) = program.get_positionals().next() {
         let ignore_case = false;
         if first.get_possible_values().iter().any(|value| value.matches(command, ignore_case)) {

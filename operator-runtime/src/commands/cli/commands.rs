@@ -1,7 +1,7 @@
 //! The SDK's commands, each with its help text and its own arguments.
 //!
 //! A command's *own arguments* are those that it has beside the flags of `run`. `parser` adds those
-//! flags, and the program's.
+//! flags, and the flags of the *program*, which is the user's own crate.
 
 use std::path::PathBuf;
 
@@ -33,9 +33,11 @@ impl Subcommand {
         let Some((name, command_matches)) = matches.subcommand() else {
             return (Self::Run, matches);
         };
-        match Self::from_str(name, false) {
+        let ignore_case = false;
+        match Self::from_str(name, ignore_case) {
             Ok(command) => (command, command_matches),
-            // The program has declared this command among its own flags, and reads it from there.
+            // The command is not the SDK's: the program has declared a subcommand in its own flags.
+            // The operator runs, and the program finds the subcommand in those flags.
             Err(_) => (Self::Run, matches),
         }
     }

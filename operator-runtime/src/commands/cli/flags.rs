@@ -1,8 +1,9 @@
 //! The flags of the `run` command, and how they change the operator's [`Config`].
 //!
 //! Each flag is also an `OPERATOR_*` environment variable. A typed flag wins over its variable, and
-//! both win over what the program has set in code. A flag that is not given leaves the program's
-//! setting alone, which is why most fields are an `Option` and name their default only in the help.
+//! both win over what the *program*, the user's own crate, has set in code. A flag that is not
+//! given leaves the program's setting alone, which is why most fields are an `Option` and name
+//! their default only in the help.
 
 use std::{cmp::Ordering, path::PathBuf, time::Duration};
 
@@ -169,8 +170,8 @@ impl RunFlags {
 
         self.webhooks.apply(&mut config.webhooks);
         config.webhooks.mode = self.webhook_mode.unwrap_or_default();
-        // A local run that takes over and has no URL of its own would otherwise register its
-        // webhooks for the Service of the deployed replicas.
+        // A developer runs `--take-over` with no `--webhook-url`. That run would register its own
+        // webhooks for the Service of the deployed replicas, so it serves none instead.
         if self.take_over
             && config.webhooks.mode == WebhookMode::Managed
             && config.webhooks.webhook_url.is_none()
@@ -190,8 +191,8 @@ impl RunFlags {
         if let Some(address) = self.health_addr {
             config.health = address;
         } else if config.health == Address::Off {
-            // An operator that is embedded in another program serves no health checks by default.
-            // One that is the whole program does.
+            // `Config` starts with the health server off, which suits an operator that is embedded
+            // in another program. Here the operator is the whole program, so the server is on.
             config.health = Address::Default;
         }
         let context = non_empty(self.context);
@@ -206,8 +207,8 @@ impl RunFlags {
     ) -> Result<(), Error> {
         let mut origin = Origin::of(matches, NAMESPACE);
         let mut names: Vec<_> = self.namespace.iter().map(|name| name.trim().to_owned()).collect();
-        // Templates often produce an empty variable, so that is ignored. An empty name that was
-        // typed stays, so that `Config::check` reports it.
+        // Templates often produce an empty variable, so an empty name in the variable is ignored.
+        // An empty name that was typed stays, so that `Config::check` reports the mistake.
         if origin != Origin::Typed {
             names.retain(|name| !name.is_empty());
         }
@@ -261,7 +262,8 @@ impl RunFlags {
         if let Some(shards) = self.shards {
             config.election = Some(Mode::Shards(shards));
         } else if self.leader_elect && config.election.is_none() {
-            // If the program asks for shards, those already elect a holder for each Lease.
+            // `--leader-elect` does not replace shards that the program has set in code, since
+            // shards are an election too.
             config.election = Some(Mode::Leader);
         }
         if let Some(duration) = self.lease_duration {

@@ -1,4 +1,5 @@
-//! Writes generated files into a folder, and never touches a file of the user's.
+//! Writes the files of `crds`, `manifests` and `chart` into the folder `--dir`, and never touches a
+//! file of the user's.
 //!
 //! The folder is often in the user's repository, where it may also have hand-written files. So each
 //! generated file begins with a comment that names the command, the operator and the file's own
@@ -16,12 +17,13 @@ use crate::{Error, commands::manifests::Files};
 /// Where files that are no longer generated are looked for: the folder itself, and the templates of
 /// a Helm chart.
 const SUBFOLDERS: [&str; 2] = ["", "templates/"];
-/// The comment is within this many bytes of a file's start.
+/// The comment that marks a generated file is within this many bytes of a file's start.
 const HEAD_BYTES: u64 = 1024;
 
 pub(super) struct Folder<'a> {
     pub(super) path: &'a Path,
-    /// The command and the operator, as the comment names them.
+    /// The command and the operator, as the comment of a generated file names them: "`chart` of
+    /// db.example.com".
     pub(super) writer: String,
     pub(super) leftovers: Leftovers,
 }
@@ -58,13 +60,13 @@ enum Found {
 }
 
 impl Folder<'_> {
-    /// What must be done for the folder to have `files`. It changes nothing, and it is an error if
-    /// a file of the user's is in the way.
+    /// What must be done for the folder to have `files`. This only reads the folder. It fails if a
+    /// file of the user's has the name of one of `files`.
     pub(super) fn needed_updates(&self, files: &Files) -> Result<Vec<Update>, Error> {
         let mut updates = Vec::new();
         for (name, text) in files {
             let path = self.path.join(name);
-            if self.look_at(name)? == Found::Foreign {
+            if self.classify(name)? == Found::Foreign {
                 return Err(Error::Setup(format!(
                     "{} was not written by this command, so nothing was changed; move or delete \
                      it, or give another folder. If you have renamed the operator, delete the \
@@ -118,7 +120,7 @@ impl Folder<'_> {
         format!("# {comment}\n{document}")
     }
 
-    fn look_at(&self, name: &str) -> Result<Found, Error> {
+    fn classify(&self, name: &str) -> Result<Found, Error> {
         let path = self.path.join(name);
         match fs::symlink_metadata(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Found::Nothing),
@@ -142,7 +144,8 @@ impl Folder<'_> {
             let Ok(entries) = fs::read_dir(self.path.join(subfolder)) else { continue };
             for entry in entries.filter_map(Result::ok) {
                 let name = format!("{subfolder}{}", entry.file_name().to_string_lossy());
-                if !files.contains_key(&name) && matches!(self.look_at(&name), Ok(Found::Generated))
+                if !files.contains_key(&name)
+                    && matches!(self.classify(&name), Ok(Found::Generated))
                 {
                     names.push(name);
                 }

@@ -17,7 +17,8 @@ pub(super) fn print(config: &Config) -> Result<ExitCode, Error> {
     let registry = Registry::new(config)?;
     let mut rows = Vec::new();
     for function in registry.functions() {
-        // The SDK adds this handler itself, to delete children that the garbage collector cannot.
+        // `Sweep` is not the user's handler, so it is not listed. The SDK adds it to delete the
+        // children that the garbage collector cannot, such as those in other namespaces.
         if !matches!(function.handler.kind, HandlerKind::Sweep) {
             rows.push(row(function));
         }
@@ -32,12 +33,12 @@ fn row(function: &Function) -> [String; 4] {
         // A handler such as `on::startup` is for no resource.
         None => String::new(),
     };
-    let (_, file, line) = function.registration.place;
+    let (_module, file, line) = function.registration.place;
     let key = function.handler.key.to_string();
     [resource, key, options_of(function).join("; "), format!("{file}:{line}")]
 }
 
-/// The options of the handler's attribute that decide when it runs.
+/// The column FILTER: the options of the handler's attribute that decide when the handler runs.
 fn options_of(function: &Function) -> Vec<String> {
     let filter = &function.handler.filter;
     let limits = &function.handler.limits;

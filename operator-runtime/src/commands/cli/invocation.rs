@@ -1,6 +1,6 @@
-//! Carries out a command that takes the flags of `run`, once those flags have been applied to the
-//! operator. It reads the command's own arguments, calls the command, prints the result and chooses
-//! the exit code.
+//! Carries out every command other than `run`, `crds` and `handlers`. `dispatch` in `mod.rs` calls
+//! this once it has applied the flags to the operator. It reads the command's own arguments, calls
+//! the command, prints the result and chooses the exit code.
 
 use std::{io::IsTerminal, process::ExitCode};
 
@@ -88,7 +88,8 @@ impl<'a> Invocation<'a> {
             records: self.arguments.is_set("records"),
             dry_run: self.arguments.is_set("dry-run"),
         };
-        // That namespace is no longer among those that the operator's own flags select.
+        // `--from-namespace` names a namespace that the operator has stopped watching. The
+        // operator's own flags no longer select that namespace, so their selection is replaced.
         if let Some(namespace) = options.namespace {
             self.operator.config.namespaces = NamespaceFilter::only(namespace)?;
         }
@@ -116,7 +117,8 @@ impl<'a> Invocation<'a> {
     }
 }
 
-/// The parts of this command line that a suggested command repeats.
+/// The parts of this command line that a suggested command repeats. For example, `doctor` suggests
+/// `my-operator rbac --namespace=shop` for a missing permission.
 struct CommandLine {
     program: String,
     /// Each flag follows a space.

@@ -85,8 +85,8 @@ fn lines(format: Format) -> Box<dyn Layer<Registry> + Send + Sync> {
 fn levels() -> EnvFilter {
     let levels =
         EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
-    // That crate logs every failed TLS handshake at ERROR. The operator reports the same failure
-    // itself, and only once.
+    // The crate rustls-platform-verifier logs every failed TLS handshake at ERROR. The operator
+    // reports the same failure itself, and only once.
     match "rustls_platform_verifier=off".parse() {
         Ok(directive) => levels.add_directive(directive),
         Err(_) => levels,

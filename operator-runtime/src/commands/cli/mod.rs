@@ -108,7 +108,8 @@ async fn dispatch<Flags: Args>(
         Subcommand::Crds => Ok(printing::crds(operator.config, arguments)?),
         Subcommand::Handlers => Ok(handlers::print(&operator.config)?),
         _ => {
-            // `apply` is the program's code and may make requests, so dry runs are turned on first.
+            // `plan` must change nothing in the cluster. `apply` is the program's code and may send
+            // requests, so every write is turned into a dry run before `apply` is called.
             if matches!(command, Subcommand::Plan) {
                 plan_mode::begin();
             }

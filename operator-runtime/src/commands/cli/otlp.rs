@@ -64,8 +64,8 @@ struct Setting {
 }
 
 impl Setting {
-    /// Reads the variable for traces that ends in `suffix`, or else the one for all signals. An
-    /// empty variable counts as not set.
+    /// Reads the variable for traces that ends in `suffix`, or else the general variable that also
+    /// covers metrics and logs. An empty variable counts as not set.
     fn read(suffix: &str) -> Option<Self> {
         for prefix in ["OTEL_EXPORTER_OTLP_TRACES_", "OTEL_EXPORTER_OTLP_"] {
             let variable = format!("{prefix}{suffix}");
@@ -133,8 +133,8 @@ impl HttpClient for Sender {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         let exchange = exchange(self.transport.clone(), request);
         let task = self.runtime.spawn(async { tokio::time::timeout(TIMEOUT, exchange).await });
-        let in_time = task.await?;
-        in_time?
+        let reply_or_timeout = task.await?;
+        reply_or_timeout?
     }
 }
 

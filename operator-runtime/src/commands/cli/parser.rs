@@ -1,8 +1,8 @@
 //! Builds the clap parser for an operator's binary.
 //!
 //! Three sets of arguments meet here: the flags of `run`, each command's own arguments, and the
-//! flags that the program adds with `cli_with`, which are the type parameter `Flags`. They are
-//! checked for clashes before clap sees them together.
+//! flags that the *program*, which is the user's crate, adds with `cli_with`. The program's flags
+//! are the type parameter `Flags`. The sets are checked for clashes before clap sees them together.
 //!
 //! Nearly every command accepts all flags of `run`, so that a Deployment's arguments can be pasted
 //! after any command. A command's help hides the flags that have no effect on that command.
@@ -53,8 +53,8 @@ pub(super) fn program_flags<Flags: Args>() -> Command {
 }
 
 /// The version of the program's crate. The SDK cannot read that version itself, but each handler's
-/// attribute notes the version of the crate that it is in. The first handler, by source location,
-/// is asked.
+/// attribute notes the version of the crate that it is in. The version is taken from the handler
+/// that comes first by module, file and line.
 pub(super) fn crate_version() -> Option<&'static str> {
     let registrations = REGISTRY.iter().map(|register| register());
     registrations.min_by_key(|registration| registration.place)?.crate_version
@@ -104,8 +104,8 @@ fn subcommand<Flags: Args>(command: Subcommand) -> Command {
         Subcommand::Crds => with_webhook_flags(parser).args(command.own_arguments()),
         _ => RunFlags::augment_args(Flags::augment_args(parser).args(command.own_arguments())),
     };
-    // This comes after the flags are added, since clap takes a text from their struct's doc
-    // comment.
+    // The description is set after the flags are added. Otherwise clap would replace the
+    // description with the doc comment of the flags' struct.
     let parser = parser.about(command.about()).long_about(None);
     match command {
         Subcommand::Inspect => {
@@ -146,7 +146,8 @@ fn show_only_run_flags(parser: Command, shown: &[&[&str]]) -> Command {
     })
 }
 
-/// `migrate` always works in all namespaces, so its help also hides the program's flags about them.
+/// `migrate` always works in all namespaces, so its help also hides each flag of the program's that
+/// has `namespace` in its ID.
 fn hide_namespace_flags(parser: Command) -> Command {
     parser.mut_args(|flag| {
         if flag.get_id().as_str().contains("namespace") { flag.hide(true) } else { flag }

@@ -48,8 +48,8 @@ pub(super) fn crds(mut config: Config, arguments: Arguments<'_>) -> Result<ExitC
     for crd in crds {
         files.insert(format!("{}.yaml", crd.name), manifests::yaml(&crd.value)?);
     }
-    // If a CRD's file were removed, a GitOps tool would delete the CRD and every object of its
-    // kind.
+    // The file of a CRD that the operator no longer has stays in the folder. If that file were
+    // removed, a GitOps tool would delete the CRD and every object of its kind.
     write_folder(arguments, format!("`crds` of {}", config.name), Leftovers::Keep, &files)
 }
 
@@ -138,7 +138,8 @@ fn prepare_rollout(
     })
 }
 
-/// Brings the folder `--dir` up to date. With `--check`, it only says which files are not.
+/// Brings the folder `--dir` up to date. With `--check`, it only says which files are out of date.
+/// `writer` names the command and the operator in the comment at the top of each file.
 fn write_folder(
     arguments: Arguments<'_>,
     writer: String,

@@ -11,7 +11,8 @@ use super::{
     parser::{CLUSTER_FLAGS, program_flags, run_flags},
 };
 
-/// The given flags of `run`, and then the given flags of the program, as arguments.
+/// The flags that were given, as arguments. First come the flags of `run`, and then those that the
+/// *program*, the user's own crate, has declared in `Flags`.
 pub(super) fn given_flags<Flags: Args>(matches: &ArgMatches) -> Vec<String> {
     let mut arguments = Vec::new();
     for flag in run_flags().get_arguments() {
@@ -24,7 +25,8 @@ pub(super) fn given_flags<Flags: Args>(matches: &ArgMatches) -> Vec<String> {
         }
     }
     for flag in program_flags::<Flags>().get_arguments() {
-        // The program's environment variables may have secrets, which must not reach a manifest.
+        // Only a typed flag is repeated here. A value from one of the program's environment
+        // variables may be a secret, which must not reach a manifest.
         if matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine) {
             arguments.extend(as_arguments(flag, matches));
         }
@@ -32,8 +34,9 @@ pub(super) fn given_flags<Flags: Args>(matches: &ArgMatches) -> Vec<String> {
     arguments
 }
 
-/// Whether an environment variable about namespaces has lost to a typed flag that contradicts it.
-/// If both were repeated as arguments, the next run could not tell which of them wins.
+/// Whether an environment variable about namespaces has lost to a typed flag that contradicts it,
+/// as `OPERATOR_NAMESPACE=shop` loses to `-A`. A typed flag has the greater [`Origin`]. If both
+/// were repeated as arguments, the next run could not tell which of them wins.
 fn is_overridden(matches: &ArgMatches, id: &str) -> bool {
     let origin = Origin::of(matches, id);
     match id {
