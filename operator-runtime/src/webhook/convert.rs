@@ -61,7 +61,8 @@ pub(super) async fn answer(env: &Env, registry: &Registry, body: &[u8]) -> Resul
 }
 
 /// The review is read with the SDK's own parser and not with serde, because serde_json would
-/// misread an object that has one of its reserved keys.
+/// misread an object with a key that serde_json reserves for itself, such as
+/// `$serde_json::private::RawValue`.
 fn read_request(body: &[u8]) -> Option<ConversionRequest> {
     let mut review = operator_core::json::parse(body)?;
     let request = review.get_mut("request")?;
@@ -109,13 +110,17 @@ async fn convert(
     let mut converted = if let Some(converted) = route.run_with_placeholders(original).await {
         converted
     } else if route.spec_was_pruned(original) {
-        // With no spec there is nothing to lose. The API server only wants to know which fields are
-        // left after pruning.
+        // Server-side apply has pruned the whole spec, and placeholders did not help. The API
+        // server only wants to know which fields are left after pruning, so an object with nothing
+        // but its metadata is a safe answer.
         json!({"apiVersion": desired, "kind": kind, "metadata": original["metadata"]})
     } else {
+        // This is the usual case: a complete object. An incomplete object that got no result above
+        // fails here, with the function's own error.
         let result = route.run(original.clone()).await;
         if let Err(why) = &result {
-            span(&object, "").in_scope(|| tracing::warn!("{}", one_line(why)));
+            let no_handler = "";
+            span(&object, no_handler).in_scope(|| tracing::warn!("{}", one_line(why)));
         }
         result?
     };
@@ -214,6 +219,8 @@ impl<'a> Route<'a> {
         if !lacks_required_fields(object, schema) {
             return None;
         }
+        // A *seed* is a number from which `completed` makes each placeholder. A function may refuse
+        // some values, such as zero, so several pairs of seeds are tried.
         for [first_seed, second_seed] in PLACEHOLDERS {
             if let Ok(first) = self.run(completed(object, schema, first_seed)).await
                 && let Ok(second) = self.run(completed(object, schema, second_seed)).await
@@ -232,8 +239,8 @@ impl<'a> Route<'a> {
 
     /// Copies the status fields that the functions could not convert, because they never saw them:
     ///
-    /// - With kstatus, the SDK writes `conditions` and `observedGeneration`, which the Rust type
-    ///   need not have.
+    /// - For kstatus, the convention by which tools such as Flux tell whether an object is ready,
+    ///   the SDK writes `conditions` and `observedGeneration`, which the Rust type need not have.
     /// - A status that lacks a required field may have reached the function as `None`. Its fields
     ///   are copied if they have the same name and type in both versions.
     fn carry_over_status(&self, original: &Value, converted: &mut Value) {
@@ -267,6 +274,8 @@ fn status_schema(object_schema: &Value) -> &Value {
     &object_schema["properties"]["status"]
 }
 
+/// `completed` fills in each missing required field, so it changes only a value that lacks such a
+/// field.
 fn lacks_required_fields(value: &Value, schema: &Value) -> bool {
     let any_seed = 0;
     completed(value, schema, any_seed) != *value

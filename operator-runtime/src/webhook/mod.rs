@@ -50,8 +50,9 @@ const LOCAL_DRAIN: Duration = Duration::from_millis(500);
 /// How long shutdown waits for each of the two tasks to end.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The macro of each webhook attribute adds [`SERVER`] to this list, and nothing else refers to the
-/// server's code. So the linker leaves the server out of a program that has no webhook.
+/// A list that the linker fills. Each `on::validate`, `on::mutate` and `on::convert` in the program
+/// adds [`SERVER`] to the list, and nothing else refers to the server's code. So the linker leaves
+/// the server out of a program that has no webhook.
 #[linkme::distributed_slice]
 pub static SERVERS: [Server];
 
@@ -73,7 +74,7 @@ pub(crate) struct Webhooks {
     registry: Arc<Registry>,
     /// `None` once the server has started, and for an operator that serves no webhook.
     unstarted: Option<Unstarted>,
-    /// How long the server keeps answering after it has asked for no more requests.
+    /// How long the server keeps answering at shutdown: [`SERVICE_DRAIN`] or [`LOCAL_DRAIN`].
     drain: Duration,
     registrar: Task,
     server: Task,
@@ -143,6 +144,7 @@ impl Webhooks {
     pub(crate) async fn start(&mut self, crds: &mut [Crd]) -> Result<(), Error> {
         match SERVERS.first() {
             Some(Server(serve)) => serve(self, crds).await,
+            // The program has no webhook handler, so the server was not linked in.
             None => Ok(()),
         }
     }

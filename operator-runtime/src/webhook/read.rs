@@ -1,4 +1,5 @@
-//! Reads one object from the cluster into a Rust type.
+//! Reads an object that the webhooks depend on and that may not exist yet, such as their Service,
+//! their Secret or a CRD.
 
 use operator_core::{
     client::Api,

@@ -1,7 +1,9 @@
-//! Checks that a webhook's handler can be called yet.
+//! Checks, before each call of an admission or conversion handler, that the handler's parameters
+//! are ready.
 //!
 //! Webhooks are served before the operator has finished starting. A handler that takes a `Cache`
-//! must not see a half-filled one, and a `State` does not exist until its start-up handler has run.
+//! must not see that cache half filled, and a `State` does not exist until its start-up handler has
+//! run.
 
 use crate::{
     handler::Env,

@@ -3,6 +3,9 @@
 //! A webhook's rules and selectors are as narrow as the handler's options allow, so that the API
 //! server calls the operator as seldom as possible. The running operator registers these webhooks
 //! itself, and with `--webhooks static` they are printed in the manifests.
+//!
+//! The *scope* is the namespaces that the operator watches. A webhook is called only for requests
+//! in those namespaces, and for cluster-scoped objects.
 
 use std::time::Duration;
 
@@ -27,6 +30,8 @@ use crate::{
     },
 };
 
+/// For a handler with no `timeout`. The webhook gets one second more, which makes Kubernetes' own
+/// default of 10 seconds.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);
 /// The API server waits 30 seconds at most, and our answer must come first.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(29);
@@ -37,7 +42,7 @@ const LONGEST_HANDLER_LABEL: usize = 55;
 pub(crate) const NAMESPACE_NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
 /// One `on::validate` or `on::mutate` handler, with the webhook that calls it.
-pub(crate) struct AdmissionHook<'a> {
+pub(crate) struct AdmissionWebhook<'a> {
     pub(crate) function: &'a Function,
     /// The resource whose requests the handler reviews.
     pub(crate) resource: &'a ResourceId,
@@ -47,18 +52,21 @@ pub(crate) struct AdmissionHook<'a> {
 }
 
 /// The handlers that have this attribute, `Validate` or `Mutate`, in the registry's order.
-pub(crate) fn hooks(registry: &Registry, attribute: Attribute) -> Vec<AdmissionHook<'_>> {
-    let mut hooks = Vec::new();
+pub(crate) fn admission_webhooks(
+    registry: &Registry,
+    attribute: Attribute,
+) -> Vec<AdmissionWebhook<'_>> {
+    let mut webhooks = Vec::new();
     for function in &registry.webhooks {
         if function.registration.attribute != attribute {
             continue;
         }
         let Some((resource, _)) = &function.registration.subject else { continue };
         let domain = format!("{}.{}", resource.plural, registry.name.as_str());
-        let name = unused_name(&dns_label(&function.handler.name), &domain, &hooks);
-        hooks.push(AdmissionHook { function, resource, name });
+        let name = unused_name(&dns_label(&function.handler.name), &domain, &webhooks);
+        webhooks.push(AdmissionWebhook { function, resource, name });
     }
-    hooks
+    webhooks
 }
 
 /// Turns a handler's name into a DNS label: `check_size` becomes `check-size`.
@@ -74,17 +82,17 @@ fn dns_label(handler_name: &str) -> String {
 }
 
 /// `label.domain`, or `label-2.domain` and so on if an earlier webhook has that name.
-fn unused_name(label: &str, domain: &str, earlier: &[AdmissionHook<'_>]) -> String {
+fn unused_name(label: &str, domain: &str, earlier: &[AdmissionWebhook<'_>]) -> String {
     let mut name = format!("{label}.{domain}");
     let mut number = 1;
-    while earlier.iter().any(|hook| hook.name == name) {
+    while earlier.iter().any(|webhook| webhook.name == name) {
         number += 1;
         name = format!("{label}-{number}.{domain}");
     }
     name
 }
 
-impl AdmissionHook<'_> {
+impl AdmissionWebhook<'_> {
     /// The path at which the webhook server answers for this handler.
     pub(crate) fn path(&self) -> String {
         let prefix = if self.mutates() { "mutate" } else { "validate" };
@@ -249,9 +257,10 @@ impl AdmissionHook<'_> {
         LabelSelector { match_expressions: Some(requirements), ..Default::default() }
     }
 
-    /// While a webhook for a built-in resource such as pods is down, it could stop the cluster, or
-    /// the operator's own pod, from recovering. So such a webhook skips their namespaces, unless
-    /// its handler has the option `system_namespaces`.
+    /// While a webhook for a built-in resource such as pods is down, the API server may refuse the
+    /// very pods that would repair the cluster or restart the operator. So such a webhook skips
+    /// `kube-system` and the operator's own namespace, unless its handler has the option
+    /// `system_namespaces`.
     fn skips_system_namespaces(&self) -> bool {
         let is_built_in =
             !self.resource.could_be_custom() || self.resource.group.ends_with(".k8s.io");
@@ -285,7 +294,8 @@ fn label_selector(selector: &Selector) -> LabelSelector {
 
 /// The CEL conditions that a request must meet for the API server to call the webhook.
 fn match_conditions(scope: &NamespaceFilter) -> Vec<MatchCondition> {
-    // An update that only releases an object from its finalizers never reaches the webhook.
+    // An update that only removes finalizers never reaches the webhook, so a deletion can finish
+    // even while the operator is down.
     let mut conditions = vec![MatchCondition {
         name: "not-a-release".into(),
         expression: NOT_A_FINALIZER_REMOVAL.into(),

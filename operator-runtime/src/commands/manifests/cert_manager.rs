@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use super::{
     Crd,
-    admission::hooks,
+    admission::admission_webhooks,
     manifest::{Manifest, cluster_metadata, metadata_in},
     webhooks::SERVICE_PORT,
 };
@@ -123,18 +123,20 @@ fn webhook_configurations(
     let mut manifests = Vec::new();
 
     // Each webhook gets `None` for its `caBundle`, which cert-manager fills in.
-    let mutating = hooks(registry, Attribute::Mutate);
+    let mutating = admission_webhooks(registry, Attribute::Mutate);
     if !mutating.is_empty() {
-        let webhooks = mutating.iter().map(|hook| hook.mutating_webhook(scope, endpoint, None));
+        let webhooks =
+            mutating.iter().map(|webhook| webhook.mutating_webhook(scope, endpoint, None));
         manifests.push(Manifest::built_in(&MutatingWebhookConfiguration {
             metadata: metadata.clone(),
             webhooks: Some(webhooks.collect()),
         }));
     }
 
-    let validating = hooks(registry, Attribute::Validate);
+    let validating = admission_webhooks(registry, Attribute::Validate);
     if !validating.is_empty() {
-        let webhooks = validating.iter().map(|hook| hook.validating_webhook(scope, endpoint, None));
+        let webhooks =
+            validating.iter().map(|webhook| webhook.validating_webhook(scope, endpoint, None));
         manifests.push(Manifest::built_in(&ValidatingWebhookConfiguration {
             metadata,
             webhooks: Some(webhooks.collect()),

@@ -69,7 +69,9 @@ fn merge_versions(config: &Config, name: String, versions: &[&CrdSource]) -> Res
     let merged = merge_crds(definitions, &stored.id.version).map_err(|why| stored.refuse(why))?;
     let mut value = json!(merged);
 
-    // With kstatus, the SDK writes status fields that the user's type need not declare.
+    // kstatus is the convention by which tools such as Flux tell whether an object is ready. For
+    // kstatus the SDK writes status fields that the user's type need not declare, so the schema
+    // must get those fields.
     if config.has_kstatus(&stored.id)
         && let Some(merged_versions) = value["spec"]["versions"].as_array_mut()
     {
@@ -77,6 +79,8 @@ fn merge_versions(config: &Config, name: String, versions: &[&CrdSource]) -> Res
             add_kstatus(version).map_err(|why| stored.refuse(why))?;
         }
     }
+    // Several versions need a conversion webhook. It is "unclaimed": it names the operator's
+    // Service, and lacks the `caBundle` until a running operator writes that.
     if versions.len() > 1 {
         value["spec"]["conversion"] =
             config.webhooks.unclaimed_conversion(&config.name, config.printed_namespace())?;

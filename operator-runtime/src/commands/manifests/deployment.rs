@@ -34,10 +34,10 @@ use crate::{
 };
 
 /// How long a pod gets after the handlers' grace period, to release its Leases, run cleanup
-/// handlers, post its last Events and drain its webhooks.
+/// handlers, post its last Events and answer its last webhook requests.
 const SHUTDOWN_SECONDS: u64 = 20;
-/// The `nonroot` UID of distroless images. With a numeric UID in the pod, `runAsNonRoot` also
-/// accepts an image that has a named user or none.
+/// The `nonroot` UID of distroless images. Under `runAsNonRoot`, the kubelet refuses an image whose
+/// user is a name or is not set, unless the pod gives a numeric UID.
 const NONROOT_UID: i64 = 65532;
 
 /// The name of the container port for the probes and the metrics.
@@ -125,8 +125,8 @@ fn webhook_service(operator: &OperatorName, namespace: &str, name: &str) -> Serv
     }
 }
 
-/// Lets a drain evict one replica at a time. Neither a single replica nor a broken replica blocks
-/// the drain of its node.
+/// Lets a drain evict one replica at a time. With `maxUnavailable` an operator's only replica can
+/// be evicted too, and with `AlwaysAllow` so can a replica that is not ready.
 fn disruption_budget(operator: &OperatorName, namespace: &str) -> PodDisruptionBudget {
     PodDisruptionBudget {
         metadata: metadata_in(operator, namespace, &operator.dashed()),

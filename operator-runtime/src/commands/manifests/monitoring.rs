@@ -20,7 +20,8 @@ const METRICS_PORT_NAME: &str = "metrics";
 const METRIC_PREFIX: &str = "operator_";
 
 /// The name of the Service for the metrics, which Prometheus also uses as the `job` label. The
-/// operator's name is cut so that the result has at most 63 characters.
+/// operator's name is cut to 55 characters, so that the result fits the 63 characters of a
+/// Service's name.
 fn metrics_service_name(operator: &OperatorName) -> String {
     format!("{:.55}-metrics", service_name(operator.as_str()))
 }
@@ -82,7 +83,9 @@ fn items_mut<'a>(object: &'a mut Value, key: &str) -> &'a mut [Value] {
     }
 }
 
-/// Adds the label `matchers` to each of the SDK's metrics in a PromQL query.
+/// Adds the label `matchers` to each of the SDK's metrics in a PromQL query. With the matchers
+/// `job="a"`, `operator_x` becomes `operator_x{job="a"}`, and `operator_x{b="c"}` becomes
+/// `operator_x{job="a",b="c"}`.
 fn narrowed(query: &str, matchers: &str) -> String {
     let mut result = String::new();
     let mut rest = query;

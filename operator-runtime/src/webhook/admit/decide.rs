@@ -1,6 +1,6 @@
 //! Checks a request against a handler's filters, and calls the handler if they match.
 //!
-//! The webhook's selectors have already kept most other requests away. But they cannot express
+//! The API server has already applied the webhook's selectors. But those selectors cannot express
 //! filters such as `field` or `when`, so all filters are checked here.
 
 use std::{sync::Arc, time::Duration};
@@ -13,13 +13,13 @@ use operator_core::{
 
 use crate::{
     cluster::Cluster,
-    commands::manifests::admission::AdmissionHook,
+    commands::manifests::admission::AdmissionWebhook,
     handler::{Admission, Env, ReviewData, invoke},
     registry::{Function, ObjectMatcher, Registry},
     webhook::readiness::check_ready,
 };
 
-/// How long reading the parent of a subresource may take.
+/// How long reading the *parent* of a subresource may take, such as the pod of `pods/exec`.
 const PARENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a request is not simply allowed. Each variant has the message for the client.
@@ -40,17 +40,17 @@ pub(super) enum Objection {
 pub(super) async fn decide(
     env: &Env,
     registry: &Registry,
-    hook: &AdmissionHook<'_>,
+    webhook: &AdmissionWebhook<'_>,
     admission: &Arc<Admission>,
     json: &[u8],
 ) -> Result<(), Objection> {
-    let Function { registration, handler, .. } = hook.function;
-    let parent = read_parent(&env.cluster, hook, &admission.review).await?;
+    let Function { registration, handler, .. } = webhook.function;
+    let parent = read_parent(&env.cluster, webhook, &admission.review).await?;
     if !may_match(&handler.filter, admission, parent.as_ref()) {
         return Ok(());
     }
 
-    let functions = std::slice::from_ref(hook.function);
+    let functions = std::slice::from_ref(webhook.function);
     let mut matcher = ObjectMatcher::new(functions, json.into(), None, &admission.object);
     let decoded = matcher.decoded(handler).map_err(Objection::Undecodable)?;
     // `accepts` runs the handler's `when` function.
@@ -60,10 +60,10 @@ pub(super) async fn decide(
         Err(panic) => return Err(Objection::Failed(admission.secrets.scrub(&panic))),
     }
 
-    check_ready(env, registry, hook.function).map_err(Objection::Failed)?;
-    let mut call = hook.function.call_in(env, Some(decoded));
+    check_ready(env, registry, webhook.function).map_err(Objection::Failed)?;
+    let mut call = webhook.function.call_in(env, Some(decoded));
     call.admission = Some(admission.clone());
-    call.run.time_limit = Some(hook.timeout());
+    call.run.time_limit = Some(webhook.timeout());
     match invoke(&registration.call, &call.into()).await {
         Ok(_) => Ok(()),
         Err(Fault { kind: FaultKind::Permanent, message, .. }) => Err(Objection::Denied(message)),
@@ -83,7 +83,8 @@ fn may_match(filter: &Filter, admission: &Admission, parent: Option<&Object>) ->
     if !filter.selects(parent.unwrap_or(object)) {
         return false;
     }
-    // Only an update must change the field. For other operations the field must be present.
+    // Take a handler with `field = "spec.size"`. An update matches only if it changes the size. Any
+    // other operation matches if the object has a size.
     let is_update = admission.review.operation == Operation::Update;
     match &admission.old {
         // If the old object is nested too deeply, any field may have changed.
@@ -96,20 +97,22 @@ fn may_match(filter: &Filter, admission: &Admission, parent: Option<&Object>) ->
 /// need it. The object in such a request has no labels of its own.
 async fn read_parent(
     cluster: &Cluster,
-    hook: &AdmissionHook<'_>,
+    webhook: &AdmissionWebhook<'_>,
     review: &ReviewData,
 ) -> Result<Option<Object>, Objection> {
-    if !hook.function.selects_by_parent() {
+    if !webhook.function.selects_by_parent() {
         return Ok(None);
     }
     let name = &review.name;
-    let path = hook.resource.object_path(review.namespace.as_deref(), name);
+    let path = webhook.resource.object_path(review.namespace.as_deref(), name);
     match cluster.api.with_timeout("get", PARENT_TIMEOUT, cluster.api.get_optional(&path)).await {
         Ok(Some(parent)) => Ok(Some(parent.into())),
         // It is not safe to allow the request. The API server looks a pod up only after it has
         // admitted an `exec`. By then a StatefulSet may have created the pod again, with labels
         // that the webhook selects.
-        Ok(None) => Err(Objection::ParentNotFound(format!("{} {name:?} not found", hook.resource))),
+        Ok(None) => {
+            Err(Objection::ParentNotFound(format!("{} {name:?} not found", webhook.resource)))
+        }
         Err(failure) => {
             Err(Objection::Failed(format!("cannot read the labels of {name}: {failure}")))
         }

@@ -5,7 +5,8 @@
 //!
 //! - rewrite the object in the CRD's stored version, with the command `migrate`;
 //! - remove its finalizers, so that its deletion can finish;
-//! - let the operator store its own bookkeeping on the object.
+//! - let the operator store its *bookkeeping* on the object: its own annotations and finalizer, and
+//!   the status.
 
 use std::time::Duration;
 
@@ -31,18 +32,20 @@ pub(super) async fn is_exempt(
     if old.body_missing() || new.body_missing() {
         return false;
     }
-    // Any client can claim the field manager of `migrate`. But it gains nothing by that, because
-    // the update must also change nothing.
+    // Any client can claim the field manager of `migrate`. But such a client gains nothing, because
+    // the update must also change nothing but `managedFields`.
     if has_field_manager_of_migrate(cluster, request) && admission::only_managed_fields(old, new) {
         return true;
     }
     if admission::only_removes_finalizers(old, new) {
         return true;
     }
+    // Any client could send such an update, so the request must also come from the operator.
     admission::only_bookkeeping(old, new, &cluster.name, registry.kopf.as_ref())
         && is_own_user(cluster, request.username()).await
 }
 
+/// The field manager of `migrate` is the operator's name followed by [`MIGRATOR`].
 fn has_field_manager_of_migrate(cluster: &Cluster, request: &Request) -> bool {
     let Some(field_manager) = request.field_manager() else { return false };
     field_manager.strip_suffix(MIGRATOR) == Some(cluster.name.as_str())

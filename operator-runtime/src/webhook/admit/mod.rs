@@ -32,7 +32,7 @@ use self::{
 };
 use super::refusal::Refusal;
 use crate::{
-    commands::manifests::admission::AdmissionHook,
+    commands::manifests::admission::AdmissionWebhook,
     handler::{Admission, Env, Secrets, span},
     registry::{ObjectMatcher, Registry, secrecy},
 };
@@ -41,14 +41,15 @@ use crate::{
 pub(super) async fn answer(
     env: &Env,
     registry: &Registry,
-    hook: &AdmissionHook<'_>,
+    webhook: &AdmissionWebhook<'_>,
     body: &[u8],
 ) -> Result<Value, Refusal> {
     let request = Request::parse(body)?;
     let objects = Objects::find(body, &request)?;
     let object = Object::decode(&objects.reviewed);
     let mut old = objects.old.map(Object::decode);
-    let secrecy = secrecy(registry.functions(), hook.resource);
+    // `secrecy` says which fields of this resource are secret, and `secrets` has their values.
+    let secrecy = secrecy(registry.functions(), webhook.resource);
     let secrets = note_secrets(&secrecy, &objects);
 
     let mut is_exempt = false;
@@ -57,14 +58,14 @@ pub(super) async fn answer(
         && let Some(stored_json) = objects.old
     {
         is_exempt = exempt::is_exempt(&env.cluster, registry, &request, stored, &object).await;
-        if starts_to_match(hook, stored, stored_json, &object) {
+        if starts_to_match(webhook, stored, stored_json, &object) {
             // The handler reviews the update like a creation, with no old object.
             old = None;
         }
     }
 
     let uid = request.uid.clone();
-    let fields = &hook.function.handler.filter.fields;
+    let fields = &webhook.function.handler.filter.fields;
     let admission = Arc::new(Admission {
         changes: admission::changes(old.as_ref(), &object, fields, &secrecy),
         secrets,
@@ -73,18 +74,18 @@ pub(super) async fn answer(
         object,
         old,
     });
-    let span = span(&admission.object, &hook.function.handler.key);
+    let span = span(&admission.object, &webhook.function.handler.key);
     let outcome = if is_exempt {
         Ok(())
     } else {
-        decide(env, registry, hook, &admission, &objects.reviewed).instrument(span.clone()).await
+        decide(env, registry, webhook, &admission, &objects.reviewed).instrument(span.clone()).await
     };
 
     let mut response = Response::allowed(uid);
     match outcome {
         Ok(()) if objects.can_be_patched => response.add_patch(&admission),
         Ok(()) => {}
-        Err(objection) => response.apply_objection(objection, hook, &admission, &span),
+        Err(objection) => response.apply_objection(objection, webhook, &admission, &span),
     }
     response.add_warnings(&admission);
     Ok(response.into_review())
@@ -113,18 +114,18 @@ fn note_secrets(secrecy: &Secrecy, objects: &Objects<'_>) -> Arc<Secrets> {
 /// with a forbidden size and without the label, and then adds the label. That update leaves the
 /// size unchanged, so the handler would never see the size, unless the update counts as a creation.
 fn starts_to_match(
-    hook: &AdmissionHook<'_>,
+    webhook: &AdmissionWebhook<'_>,
     old: &Object,
     old_json: &[u8],
     object: &Object,
 ) -> bool {
     // The labels that count for a subresource such as `scale` are those of its parent, and an
     // update of the subresource does not change them.
-    if hook.function.selects_by_parent() {
+    if webhook.function.selects_by_parent() {
         return false;
     }
-    let handler = &hook.function.handler;
-    let operations = hook.function.registration.options.operations;
+    let handler = &webhook.function.handler;
+    let operations = webhook.function.registration.options.operations;
     let reviews_creations = operations.is_empty() || operations.contains(&"CREATE");
     let would_match_as_creation = reviews_creations
         && handler.filter.selects(object)
@@ -135,10 +136,11 @@ fn starts_to_match(
     if !handler.filter.selects(old) {
         return true;
     }
-    let functions = std::slice::from_ref(hook.function);
+    let functions = std::slice::from_ref(webhook.function);
     let mut matcher = ObjectMatcher::new(functions, old_json.into(), None, old);
-    // `when` cannot have accepted an object that does not decode, or that makes it panic. The
-    // update that repairs such an object must still be possible.
+    // The selectors matched the old object, so only the handler's `when` function is left. If the
+    // old object does not decode or makes `when` panic, the old object counts as not matching. That
+    // is no error, so the update that repairs such an object is still possible.
     if handler.filter.when && matcher.decodes(handler).is_err() {
         return true;
     }

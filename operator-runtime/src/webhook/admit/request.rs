@@ -1,8 +1,9 @@
 //! Reads the request in an AdmissionReview.
 //!
 //! kube's `AdmissionRequest` is not used, because it decodes the objects along with the rest. An
-//! object that is nested too deeply, or that has one of serde_json's reserved keys, would then make
-//! the whole review unreadable. Here serde skips the objects, and they are cut out as text.
+//! object that is nested too deeply, or that has a key which serde_json reserves for itself, such
+//! as `$serde_json::private::RawValue`, would then make the whole review unreadable. Here serde
+//! skips the objects, and [`Objects::find`] cuts their text out of the body.
 
 use std::{borrow::Cow, sync::Arc};
 

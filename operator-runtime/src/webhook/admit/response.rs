@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tracing::Span;
 
 use super::decide::Objection;
-use crate::{clock, commands::manifests::admission::AdmissionHook, handler::Admission};
+use crate::{clock, commands::manifests::admission::AdmissionWebhook, handler::Admission};
 
 /// The API server may cut off a warning that is longer than this.
 const LONGEST_WARNING: usize = 256;
@@ -54,12 +54,13 @@ impl Response {
         }
     }
 
-    /// Denies the request. But if the handler has only failed, and the webhook's failure policy is
-    /// `Ignore`, the request stays allowed and the client gets a warning.
+    /// Denies the request. The exception is a webhook with the failure policy `Ignore` whose
+    /// handler gave no verdict, for example because it panicked. The request then stays allowed,
+    /// and the client gets a warning.
     pub(super) fn apply_objection(
         &mut self,
         objection: Objection,
-        hook: &AdmissionHook<'_>,
+        webhook: &AdmissionWebhook<'_>,
         admission: &Admission,
         span: &Span,
     ) {
@@ -68,10 +69,10 @@ impl Response {
             Objection::Undecodable(why)
             | Objection::ParentNotFound(why)
             | Objection::Failed(why)
-                if hook.fails_open() =>
+                if webhook.fails_open() =>
             {
                 tracing::warn!("failed, and the request is allowed: {}", one_line(&why));
-                admission.review.warn(&format!("{} was skipped: {why}", hook.name));
+                admission.review.warn(&format!("{} was skipped: {why}", webhook.name));
                 return;
             }
             Objection::Denied(message) | Objection::Undecodable(message) => {

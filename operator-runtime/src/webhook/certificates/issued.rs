@@ -38,12 +38,14 @@ impl Issued {
     /// so that nobody can sign a second certificate that the API server would trust.
     pub(super) fn issue(host: &str, now: Time, lifetime: Duration) -> Result<Self, rcgen::Error> {
         let expires = now + lifetime;
+        // This converts `expires` to the type of time that rcgen takes.
         let not_after = date_time_ymd(1970, 1, 1) + expires.since(UNIX_EPOCH);
 
         let mut authority = CertificateParams::default();
-        // A bundle holds several of our CAs at once, so each needs a name of its own.
+        // A `caBundle` holds several of our CAs at once, so each CA needs a name of its own.
         let name = format!("operator webhook CA {:016x}", fastrand::u64(..));
         authority.distinguished_name.push(DnType::CommonName, name);
+        // With a path length of 0, the CA can sign a serving certificate but no further CA.
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         authority.not_after = not_after;
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
@@ -71,7 +73,8 @@ impl Issued {
             certificate.clone()
         };
         let read = Self {
-            // The CA is published in the cluster, so a key in the same file must be left out.
+            // The CA is copied into each webhook's `caBundle`, which is not secret. So a private
+            // key in the same file must be left out.
             authority: pem::only_certificates(&authority_file),
             certificate,
             key,

@@ -62,7 +62,7 @@ pub(super) enum Origin {
     Files(PathBuf),
     /// The replicas behind a Service issue them, and share them through this Secret.
     Shared(SharedSecret),
-    /// A local run issues them, and stores them nowhere.
+    /// An operator that was started with `--webhook-url` issues them, and stores them nowhere.
     Memory,
 }
 
@@ -121,8 +121,9 @@ impl Certificates {
         result
     }
 
-    /// A certificate from a new CA is not served until that CA has been published. The first
-    /// certificate is served at once, since there is no other.
+    /// Takes the certificate that was just `read` from the files. A certificate from a new CA is
+    /// not served until that CA has been published. The first certificate is served at once, since
+    /// there is no other.
     fn use_files(&mut self, read: Issued) {
         let is_first = self.current.is_empty();
         if is_first || self.published_authority.as_ref() == Some(&read.authority) {
@@ -184,7 +185,8 @@ impl Certificates {
     pub(super) fn ca_bundle(&self, stored: Option<&ByteString>) -> String {
         let ours: String = self.current.iter().map(|issued| issued.authority.as_str()).collect();
         // Replicas see new files at different times, so another replica may still serve a
-        // certificate from a CA that is no longer in our files.
+        // certificate from a CA that is no longer in our files. The stored CAs therefore stay in
+        // the bundle.
         if matches!(self.origin, Origin::Files(_))
             && let Some(ByteString(stored)) = stored
             && let Ok(stored) = str::from_utf8(stored)

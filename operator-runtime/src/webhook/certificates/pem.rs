@@ -1,4 +1,7 @@
 //! Works on PEM text that holds several certificates, without decoding the certificates.
+//!
+//! This is for the files of `--webhook-cert-dir`. A *bundle* is a webhook's `caBundle`: the CAs
+//! that the API server trusts when it calls the webhook.
 
 const BEGIN_CERTIFICATE: &str = "-----BEGIN CERTIFICATE";
 const END_CERTIFICATE: &str = "-----END CERTIFICATE-----";
@@ -28,8 +31,8 @@ pub(super) fn only_certificates(pem: &str) -> String {
 
 /// Returns a bundle that has all CAs in `new`, followed by the first few other CAs of `bundle`.
 ///
-/// A bundle that already has all of them is returned as it is. So two replicas with different files
-/// do not keep rewriting the bundle in different orders.
+/// A bundle that already has all CAs in `new` is returned as it is. So two replicas with different
+/// files do not keep rewriting the bundle in different orders.
 pub(super) fn add_to_bundle(bundle: &str, new: &str) -> String {
     if blocks(new).all(|block| bundle.contains(block)) {
         return bundle.into();

@@ -1,4 +1,5 @@
-//! The Secret through which the replicas behind a Service share the certificates that they issue.
+//! The Secret in which the operator's replicas share the webhook certificates that they issue. The
+//! Service may send a request to any replica, so the API server must trust them all.
 //!
 //! Its key `generations` holds a JSON list of [`Issued`], with the oldest first. Replicas of
 //! different releases use the same Secret, so this format must not change.

@@ -1,8 +1,10 @@
 //! Reconciles one of the operator's two webhook configurations, the mutating or the validating.
 //!
-//! The configuration gets a webhook for each handler of its kind, and is deleted if there is no
-//! such handler. During a rolling update it also keeps the webhooks of the other release, as
-//! `releases.rs` describes. A configuration that another installation is using is never changed.
+//! The registrar does this every few seconds, and calls each such turn a *round*. The configuration
+//! gets a webhook for each handler of its kind, and is deleted if there is no such handler. During
+//! a rolling update it also keeps the webhooks of the other release, as `releases.rs` describes. If
+//! the same operator is also installed behind another Service, that installation's configuration is
+//! never changed.
 
 use k8s_openapi::{
     api::admissionregistration::v1::{ServiceReference, WebhookClientConfig},
@@ -22,7 +24,7 @@ use super::{
     service,
 };
 use crate::{
-    commands::manifests::admission::hooks,
+    commands::manifests::admission::admission_webhooks,
     config::webhooks::Endpoint,
     registry::{Registry, registration::Attribute},
     webhook::read::get_if_exists,
@@ -36,8 +38,9 @@ pub(super) struct Configuration {
     plural: &'static str,
     pub(super) name: String,
     /// A hash of the webhooks that we last sent, together with the webhooks that the API server
-    /// then stored. Some clusters add fields to a webhook. As long as both lists stay the same,
-    /// such a difference is no reason to write again.
+    /// then stored. Some clusters add fields to a webhook, so the stored list never equals the list
+    /// that we send. If both lists are as they were at the last write, another write would change
+    /// nothing, and is skipped.
     last_write: Option<u64>,
     releases: Releases,
 }
@@ -60,6 +63,7 @@ impl Stored {
         WebhookClientConfig::deserialize(client_config).ok()
     }
 
+    /// `releases_key` is the key of the annotation that lists the running releases.
     fn into_list(self, releases_key: &str) -> WebhookList {
         let mut annotations = self.metadata.annotations.unwrap_or_default();
         let annotation = annotations.remove(releases_key).unwrap_or_default();
@@ -96,7 +100,7 @@ impl Configuration {
 
     /// Whether the operator has a handler that belongs in this configuration.
     pub(super) fn is_used(&self, registry: &Registry) -> bool {
-        !hooks(registry, self.attribute).is_empty()
+        !admission_webhooks(registry, self.attribute).is_empty()
     }
 
     pub(super) async fn delete(&self, api: &Api) -> Result<(), Failure> {
@@ -111,19 +115,20 @@ impl Configuration {
         dropped: &DroppedWebhooks,
     ) -> Result<(), Failure> {
         let api = &own.cluster.api;
-        let hooks = hooks(&own.registry, self.attribute);
+        let webhooks = admission_webhooks(&own.registry, self.attribute);
         let stored = match get_if_exists::<Stored>(api, &self.path()).await {
-            // An operator that never had this kind of webhook needs no permission for it.
-            Err(failure) if hooks.is_empty() && *failure.cause() == Cause::Rbac => return Ok(()),
+            // An operator with no handler for this configuration reads it only to clean up after an
+            // earlier release. If RBAC forbids that read, there is no failure to report.
+            Err(failure) if webhooks.is_empty() && *failure.cause() == Cause::Rbac => return Ok(()),
             result => result?,
         };
         let client_config = stored.as_ref().and_then(Stored::client_config).unwrap_or_default();
         if let Some(service) = &client_config.service {
             self.check_no_other_installation(own, service).await?;
         }
-        if hooks.is_empty() {
+        if webhooks.is_empty() {
             // The configuration is from an earlier release. That release's replicas may recreate it
-            // until they are gone, and then it is deleted again.
+            // until they are gone, and a later round then deletes the configuration again.
             if stored.is_some() {
                 self.delete(api).await?;
             }
@@ -132,8 +137,10 @@ impl Configuration {
 
         let ca_bundle = own.certificates.ca_bundle(client_config.ca_bundle.as_ref());
         let scope = &own.cluster.config.namespaces;
-        let ours: Vec<_> =
-            hooks.iter().map(|hook| hook.entry(scope, &own.endpoint, &ca_bundle)).collect();
+        let ours: Vec<_> = webhooks
+            .iter()
+            .map(|webhook| webhook.entry(scope, &own.endpoint, &ca_bundle))
+            .collect();
         self.write_if_changed(own, stored, &ours, dropped).await
     }
 
@@ -173,7 +180,8 @@ impl Configuration {
         if let Ok(written) = serde_json::from_slice::<Stored>(&reply) {
             self.last_write = Some(fingerprint((&wanted.webhooks, &written.webhooks)));
         }
-        // While releases overlap, the annotation changes in every round. That is not logged.
+        // While releases overlap, the annotation changes in every round. A write that changes only
+        // the annotation is not logged.
         if !webhooks_are_current {
             tracing::info!("wrote {}", self.kubectl_name(&self.name));
         }

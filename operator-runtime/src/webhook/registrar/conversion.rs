@@ -3,8 +3,8 @@
 //! The command `crds` prints a conversion webhook that names the operator's Service and has no
 //! `caBundle`. A running operator *claims* it, by writing its own address and CAs there.
 //!
-//! A CRD has only one conversion webhook for the whole cluster. So a local run never takes it away
-//! from a deployed operator.
+//! A CRD has only one conversion webhook for the whole cluster. So a *local run*, which is an
+//! operator started with `--webhook-url`, never takes that webhook away from a deployed operator.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::{
@@ -92,6 +92,8 @@ async fn check_can_be_claimed(
     Err(Failure::new(Cause::Invalid, why))
 }
 
+/// Whether the CRD's conversion is still as the command `crds` printed it, so that no operator has
+/// claimed it.
 fn is_as_printed(own: &OwnWebhooks, crd: &InstalledCrd) -> bool {
     let config = &own.cluster.config;
     let operator = own.cluster.name.as_str();
@@ -120,8 +122,8 @@ pub(super) async fn reconcile(own: &OwnWebhooks, crd_name: &str) -> Result<Value
 pub(super) async fn claim_before_install(own: &OwnWebhooks, crd: &mut Crd) {
     crd.value["spec"]["conversion"] = match reconcile(own, &crd.name).await {
         Ok(conversion) => conversion,
-        // The failure is not lost: either installing the CRD fails too, or the next round reports
-        // it.
+        // The failure is not lost: either installing the CRD fails too, or the registrar calls
+        // `reconcile` again in a few seconds and reports the failure then.
         Err(_) => own_conversion(own, None),
     };
 }

@@ -30,7 +30,8 @@ pub(super) async fn log_other_runs(own: &OwnWebhooks, configurations: &[Configur
         if !configuration.is_used(&own.registry) {
             continue;
         }
-        // This is only a hint for the user, so the operator needs no permission to list.
+        // The log line is only a hint, so a failed list is passed over. The generated RBAC does not
+        // allow this list.
         let path = configuration.collection_path();
         let Ok(ConfigurationList { items }) = own.cluster.api.get_as(&path).await else { continue };
         for name in items.into_iter().filter_map(|item| item.metadata.name) {
@@ -44,8 +45,8 @@ pub(super) async fn log_other_runs(own: &OwnWebhooks, configurations: &[Configur
     }
 }
 
-/// Warns if `--webhook-url` does not lead back to this process. That is no error, because the API
-/// server may see another network than we do.
+/// Warns if `--webhook-url` does not lead back to this process. This is only a warning, because the
+/// URL may work from the API server's network though it does not work from this machine.
 pub(super) async fn check_own_url(own: &OwnWebhooks) {
     let Endpoint::Url { base, .. } = &own.endpoint else { return };
     let why = match timeout(OWN_URL_TIMEOUT, call(own, base)).await {
@@ -72,8 +73,8 @@ async fn call(own: &OwnWebhooks, url: &str) -> Result<(), String> {
     }
 }
 
-/// Deletes this run's configurations. The CRDs' conversion webhooks stay as they are: without one,
-/// the API server would serve objects in other versions unconverted.
+/// Deletes this run's configurations. The CRDs' conversion webhooks stay as they are: without a
+/// conversion webhook, the API server would serve objects in other versions unconverted.
 pub(super) async fn unregister(own: &OwnWebhooks, configurations: &[Configuration]) {
     for configuration in configurations {
         if !configuration.is_used(&own.registry) {

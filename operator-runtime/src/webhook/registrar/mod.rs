@@ -5,6 +5,9 @@
 //! reconciles the two webhook [`configuration`]s and each CRD's [`conversion`] webhook. With
 //! `--webhooks static` the manifests contain those objects, so a round only reads the certificate.
 //!
+//! A *local run* is an operator that was started with `--webhook-url`. The API server calls that
+//! URL instead of a Service.
+//!
 //! Every replica has a registrar, and they need no election. Each write carries the
 //! `resourceVersion` that was read, and the replica that loses a race tries again in its next
 //! round.
@@ -94,17 +97,19 @@ impl Registrar {
         })
     }
 
-    /// For the server, which allows the requests to these webhooks.
+    /// The webhooks that an earlier release has registered. During a rolling update the server gets
+    /// requests for such webhooks, and allows a request for a webhook that this release lacks.
     pub(super) fn dropped_webhooks(&self) -> Arc<DroppedWebhooks> {
         self.dropped.clone()
     }
 
-    /// For the server, which presents this certificate.
+    /// The certificate that the server presents. A round replaces it when its successor is due.
     pub(super) fn served_certificate(&self) -> Arc<ServedCertificate> {
         self.own.certificates.served.clone()
     }
 
-    /// Whether the registrar only reads certificates, and writes nothing to the cluster.
+    /// Whether the operator runs with `--webhooks static`. The registrar then only reads
+    /// certificates, and writes nothing to the cluster.
     fn is_static(&self) -> bool {
         self.own.cluster.config.webhooks.mode == WebhookMode::Static
     }
@@ -150,6 +155,7 @@ impl Registrar {
                 self.own.certificates.mark_published();
             }
             self.report(result);
+            // A local run tests once whether its URL leads back to this process.
             if is_first_round {
                 is_first_round = false;
                 stop.run_until_cancelled(local_run::check_own_url(&self.own)).await;
@@ -161,7 +167,8 @@ impl Registrar {
         }
     }
 
-    /// Logs two things about the cluster that would otherwise confuse the user.
+    /// Logs the webhooks that other local runs have left behind, and the CRDs that this operator
+    /// converts but that are not installed.
     async fn log_likely_mistakes(&self) {
         if self.own.is_local_run() {
             local_run::log_other_runs(&self.own, &self.configurations).await;

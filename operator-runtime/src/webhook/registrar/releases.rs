@@ -1,9 +1,9 @@
 //! Lets several releases of an operator share one webhook configuration.
 //!
 //! During a rolling update, the old and the new replicas both reconcile the same configuration. If
-//! each wrote only its own webhooks, they would undo each other's write in every round. So each
-//! replica writes the webhooks of all releases that are running. A *release* here is all replicas
-//! that want the same webhooks.
+//! each wrote only its own webhooks, they would undo each other's write in every *round*, which is
+//! a replica's turn at reconciling, every few seconds. So each replica writes the webhooks of all
+//! releases that are running. A *release* here is all replicas that want the same webhooks.
 //!
 //! The annotation `OPERATOR/releases` lists the releases, with the oldest first:
 //!
@@ -35,6 +35,7 @@ const STOPPED_AFTER: Duration = Duration::from_secs(15);
 const LONGEST_GAP: Duration = Duration::from_secs(10);
 /// When a release adds itself to the list, it keeps at most this many others.
 const MAX_OTHER_RELEASES: usize = 8;
+/// The most names that [`DroppedWebhooks`] remembers.
 const MAX_DROPPED_WEBHOOKS: usize = 1024;
 
 /// The names of the webhooks that an earlier release has registered.
@@ -50,8 +51,9 @@ impl DroppedWebhooks {
         self.0.lock().contains(name)
     }
 
-    /// Adds the webhooks of `earlier` releases. Those that our release has too do no harm, because
-    /// the server looks here only for a path that it does not serve.
+    /// Adds the webhooks of `earlier` releases. That includes webhooks which our own release still
+    /// has. Such a name does no harm, because the server consults this set only for a path that it
+    /// does not serve.
     fn add(&self, earlier: &[Release]) {
         let mut names = self.0.lock();
         let room = MAX_DROPPED_WEBHOOKS.saturating_sub(names.len());
@@ -74,9 +76,11 @@ struct Release {
     id: String,
     /// The names of the release's webhooks.
     webhooks: Vec<String>,
+    /// Rises in each round while releases overlap, to show that this release still runs.
     count: u64,
-    /// The exclusions in the release's `--namespace-selector`. They are listed so that another
-    /// release does not take them for a platform's exclusions; see [`PlatformExclusions`].
+    /// The *exclusions* in the release's `--namespace-selector`: its `NotIn` and `DoesNotExist`
+    /// requirements. They are listed so that another release does not take them for a platform's
+    /// exclusions; see [`PlatformExclusions`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     exclusions: Vec<LabelSelectorRequirement>,
 }
@@ -133,6 +137,8 @@ impl Releases {
                 own.count = own.count.wrapping_add(1);
             }
         }
+        // A newer release allows requests for an older release's webhooks, but not the reverse: an
+        // old replica must not wave through a request that a new webhook is there to check.
         let earlier = releases.iter().take_while(|release| release.id != own_id).count();
         dropped.add(&releases[..earlier]);
 
@@ -238,13 +244,15 @@ struct PlatformExclusions {
 }
 
 impl PlatformExclusions {
+    /// Whether the platform has added this stored requirement, so that the requirement must stay.
     fn includes(&self, requirement: &LabelSelectorRequirement) -> bool {
         if !is_exclusion(requirement) || self.exclusions_of_releases.contains(requirement) {
             return false;
         }
-        // An exclusion by name, such as that of `kube-system`, may come from another release, since
-        // the annotation does not list those. It is therefore removed whenever the releases change.
-        // If it came from the platform, the platform adds it again, and then it stays.
+        // The annotation does not list exclusions by name, such as that of `kube-system`. So such
+        // an exclusion may be from another release or from the platform, and is removed whenever
+        // the releases change. If the platform had added the exclusion, the platform adds it again,
+        // and later rounds keep it.
         let may_be_from_a_release = is_by_name(requirement) && self.releases_changed;
         !may_be_from_a_release
     }

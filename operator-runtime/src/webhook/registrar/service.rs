@@ -35,6 +35,7 @@ impl Service {
 /// Checks that the endpoint's Service exists, and sets the endpoint's port to the Service's port.
 /// The webhooks must not be registered without their Service, since they would reject every write.
 pub(super) async fn check_and_read_port(api: &Api, endpoint: &mut Endpoint) -> Result<(), Failure> {
+    // An operator that was started with `--webhook-url` has no Service.
     let Endpoint::Service { namespace, name, port } = endpoint else { return Ok(()) };
     let Some(service) = get(api, namespace, name).await? else {
         // `Gone` is retried, and `Invalid` stops the operator. In a pod it is worth waiting, since

@@ -1,5 +1,6 @@
-//! Reads the body of a request, within limits on its size, on the time that it takes, and on the
-//! memory of all bodies together.
+//! Reads the body of a request to a webhook. Anybody who can reach the pod can send a request, so
+//! there are limits on a body's size, on the time that it takes to arrive, and on the memory of all
+//! bodies together.
 
 use axum::{
     body::Body,
@@ -53,6 +54,8 @@ impl BodyReader {
     async fn collect(&self, mut incoming: Body) -> Result<ReviewBody<'_>, Refusal> {
         let mut body = ReviewBody { bytes: Vec::new(), reservation: self.reserve(0)? };
         loop {
+            // This is the part of the `Content-Length` that has not arrived yet. So a body that
+            // announces too much is refused before it is read.
             let still_announced =
                 usize::try_from(incoming.size_hint().lower()).unwrap_or(usize::MAX);
             if body.bytes.len().saturating_add(still_announced) > self.size_limit {

@@ -30,6 +30,7 @@ use tower::ServiceExt;
 use super::{certificates::ServedCertificate, registrar::DroppedWebhooks};
 use crate::{Error, handler::Env, registry::Registry};
 
+/// At this limit, a new connection takes the place of an open one; see [`close_one`].
 const MAX_CONNECTIONS: usize = 512;
 /// A client gets this long for each of the TLS handshake, its first request, and a request's body.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -137,8 +138,8 @@ impl HttpsServer {
             pin!(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service)));
         tokio::select! {
             _ = &mut connection => {}
-            // The client has sent no request in time. If it has sent one, the pattern does not
-            // match, and `select!` keeps waiting for the other two branches.
+            // The client has sent no request in time. If a request has arrived, the pattern does
+            // not match, and `select!` keeps waiting for the other two branches.
             Err(_) = timeout(CLIENT_TIMEOUT, first_request.cancelled()) => {}
             () = close.cancelled() => {
                 connection.as_mut().graceful_shutdown();
@@ -149,7 +150,8 @@ impl HttpsServer {
 }
 
 /// Makes room for a new connection. It closes the oldest connection that has sent no request, so
-/// that silent clients cannot push out the API server. If all have sent one, it closes the oldest.
+/// that silent clients cannot push out the API server. If every connection has sent a request, it
+/// closes the oldest connection.
 fn close_one(open: &mut Vec<Connection>) {
     let oldest_silent = open.iter().position(|connection| !connection.has_sent_a_request());
     let closed = open.remove(oldest_silent.unwrap_or(0));

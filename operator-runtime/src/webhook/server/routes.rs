@@ -6,6 +6,9 @@
 //! | `/convert` | The conversion functions |
 //! | A path that ends in the name of one of the [`DroppedWebhooks`] | The request is allowed |
 //! | Any other | 404 |
+//!
+//! The third case arises in a rolling update. The old release's webhooks are still registered, and
+//! the Service may send their requests to a new replica that no longer has the handler.
 
 use std::sync::Arc;
 
@@ -20,7 +23,7 @@ use serde_json::Value;
 
 use super::body::BodyReader;
 use crate::{
-    commands::manifests::admission::hooks,
+    commands::manifests::admission::admission_webhooks,
     handler::Env,
     registry::{Registry, registration::Attribute},
     webhook::{admit, convert, refusal::Refusal, registrar::DroppedWebhooks},
@@ -52,10 +55,11 @@ pub(super) fn router(env: &Env, registry: &Arc<Registry>, dropped: Arc<DroppedWe
 
     let mut router = Router::new();
     for attribute in [Attribute::Validate, Attribute::Mutate] {
-        for (index, hook) in hooks(registry, attribute).iter().enumerate() {
+        // A webhook borrows from the registry, so a route keeps only the webhook's index.
+        for (index, webhook) in admission_webhooks(registry, attribute).iter().enumerate() {
             let routes = routes.clone();
             router = router.route(
-                &hook.path(),
+                &webhook.path(),
                 post(move |request: Request| async move {
                     routes.respond(routes.admit(attribute, index, request).await)
                 }),
@@ -82,8 +86,8 @@ impl Routes {
         request: Request,
     ) -> Result<Value, Refusal> {
         let body = self.admission_bodies.read(request).await?;
-        let hooks = hooks(&self.registry, attribute);
-        admit::answer(&self.env, &self.registry, &hooks[index], &body.bytes).await
+        let webhooks = admission_webhooks(&self.registry, attribute);
+        admit::answer(&self.env, &self.registry, &webhooks[index], &body.bytes).await
     }
 
     async fn convert(&self, request: Request) -> Result<Value, Refusal> {
@@ -105,8 +109,9 @@ impl Routes {
 
     /// Turns a review, or the refusal to give one, into an HTTP response.
     fn respond(&self, answer: Result<Value, Refusal>) -> Response {
-        // After a refusal, part of the request's body may be unread. And during shutdown, the API
-        // server must open a new connection, which the Service then leads to another replica.
+        // The connection is closed in two cases. After a refusal, part of the request's body may be
+        // unread. And during shutdown, the API server must open a new connection, which the Service
+        // then leads to another replica.
         let is_reusable = answer.is_ok() && !self.env.cluster.stopping.is_cancelled();
         let connection = [(header::CONNECTION, if is_reusable { "keep-alive" } else { "close" })];
         match answer {

@@ -15,7 +15,7 @@ use crate::{
             CommandContext, progress,
             webhook_configuration::{ADMISSION_REGISTRATION, WebhookConfiguration},
         },
-        manifests::admission::hooks,
+        manifests::admission::admission_webhooks,
     },
     config::webhooks::WebhookMode,
     election::deployed::Deployed,
@@ -30,8 +30,9 @@ const CONFIGURATIONS: [(Attribute, &str); 2] = [
 
 pub(super) async fn warnings(context: &CommandContext) -> Vec<Check> {
     let mut checks = Vec::new();
-    // Only in this mode do the configurations come from manifests, which a person may forget to
-    // apply. Otherwise the operator writes them itself, or has none.
+    // Only with `--webhooks static` do the configurations come from manifests, which a person may
+    // forget to apply. Otherwise the operator writes the configurations itself, or has its webhooks
+    // turned off.
     if context.config.webhooks.mode == WebhookMode::Static {
         for (attribute, plural) in CONFIGURATIONS {
             if let Some(warning) = webhook_warning(context, attribute, plural).await {
@@ -54,7 +55,7 @@ async fn webhook_warning(
     attribute: Attribute,
     plural: &str,
 ) -> Option<String> {
-    let wanted = hooks(&context.registry, attribute);
+    let wanted = admission_webhooks(&context.registry, attribute);
     if wanted.is_empty() {
         return None;
     }
@@ -66,9 +67,9 @@ async fn webhook_warning(
         Err(failure) if *failure.cause() == Cause::Gone => None,
         Err(_) => return None,
     };
-    for hook in &wanted {
-        if !installed.as_ref().is_some_and(|installed| installed.has_webhook(&hook.name)) {
-            return Some(format!("{name} lacks {}; apply this release's manifests", hook.name));
+    for webhook in &wanted {
+        if !installed.as_ref().is_some_and(|installed| installed.has_webhook(&webhook.name)) {
+            return Some(format!("{name} lacks {}; apply this release's manifests", webhook.name));
         }
     }
     if installed.is_some_and(|installed| installed.lacks_ca_bundle()) {
@@ -77,8 +78,8 @@ async fn webhook_warning(
     None
 }
 
-/// The Lease by which a local run with `--take-over` makes the deployed replicas stand by, if such
-/// a run is still renewing it.
+/// The Lease by which a local run with `--take-over` makes the deployed replicas stand by, if that
+/// run is still renewing the Lease. Finding out can take as long as the Lease's duration.
 async fn take_over_lease(context: &CommandContext) -> Option<Lease> {
     let operator = &context.registry.name;
     let deployed =

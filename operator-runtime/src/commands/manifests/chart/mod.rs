@@ -27,35 +27,36 @@ use crate::{Error, config::Config, registry::Registry};
 pub(crate) fn files(
     mut config: Config,
     registry: &Registry,
-    given: &Rollout,
+    given_rollout: &Rollout,
     version: &str,
 ) -> Result<(Files, Vec<String>), Error> {
-    check_no_reserved_words(&Installation::new(&config, registry, given)?)?;
+    check_no_reserved_words(&Installation::new(&config, registry, given_rollout)?)?;
 
     // The chart always has the templates for monitoring. Its values switch them on and off.
-    let mut rollout = given.clone();
+    let mut rollout = given_rollout.clone();
     rollout.service_monitor = cfg!(feature = "metrics");
     rollout.prometheus_rule = cfg!(feature = "metrics");
     config.own_namespace = Some(RELEASE_NAMESPACE.into());
     replace_flag(&mut rollout, "--own-namespace", RELEASE_NAMESPACE);
 
     let scope = scope(&config, &rollout);
-    let scope_is_a_value = matches!(scope, Scope::Value { .. });
-    if scope_is_a_value {
+    let user_chooses_namespaces = matches!(scope, Scope::Value { .. });
+    if user_chooses_namespaces {
         // The template repeats this argument for each watched namespace, so it is left out when the
         // chart watches all namespaces.
         replace_flag(&mut rollout, "--namespace", WATCHED_NAMESPACE);
         config.namespaces.names.clear();
     }
+    // If the chart's user cannot choose the namespaces, the two installations are the same.
     let for_all = Installation::new(&config, registry, &rollout)?;
-    if scope_is_a_value {
+    if user_chooses_namespaces {
         config.namespaces.names = vec![WATCHED_NAMESPACE.into()];
     }
     let for_listed = Installation::new(&config, registry, &rollout)?;
 
     let mut files = templates(&for_all, &for_listed)?;
     files.insert("Chart.yaml".into(), chart_yaml(registry, version)?);
-    files.extend(values::files(&config, given, &scope)?);
+    files.extend(values::files(&config, given_rollout, &scope)?);
     Ok((files, for_listed.warnings))
 }
 
@@ -79,8 +80,9 @@ fn replace_flag(rollout: &mut Rollout, flag: &str, value: &str) {
     rollout.arguments.push(format!("{prefix}{value}"));
 }
 
-/// A list of names can neither replace a pattern nor be combined with `--all-namespaces`. With
-/// either of those, the chart's user cannot choose the namespaces.
+/// Whether the chart's user chooses the watched namespaces, or the flags of `chart` have fixed
+/// them. The list `watchNamespaces` can neither replace a pattern nor be combined with
+/// `--all-namespaces`. So either of those fixes the namespaces.
 fn scope(config: &Config, rollout: &Rollout) -> Scope {
     let has_all_namespaces_flag =
         rollout.arguments.iter().any(|argument| argument == "--all-namespaces");
@@ -134,7 +136,8 @@ impl Variants {
         Self { purpose, for_all: String::new(), for_listed: String::new() }
     }
 
-    /// The text of the object's file, inside the switch for its purpose.
+    /// The text of the object's file. An optional object, such as a CRD, is wrapped in a test of
+    /// its `enabled` value.
     fn file(&self) -> String {
         let text = self.chosen_by_scope();
         let section = match self.purpose {

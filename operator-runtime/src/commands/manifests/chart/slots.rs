@@ -1,7 +1,9 @@
 //! Says where each of the chart's values goes in the generated objects.
 //!
-//! Such a place is a [`Slot`]. The objects are edited as JSON here, because a slot's placeholder is
-//! a string even where Kubernetes' type has a number or a map. `values.rs` lists the values.
+//! Such a place is a [`Slot`]. The object gets a placeholder string there, which `template.rs`
+//! replaces with a Helm action once the object has been printed as YAML. The objects are edited as
+//! JSON here, because a slot's placeholder is a string even where Kubernetes' type has a number or
+//! a map. `values.rs` lists the values.
 
 use serde_json::Value;
 
@@ -64,6 +66,7 @@ fn add_suffix_to_role(object: &mut Value, suffix: &str) {
 /// object's own label wins, so that selectors keep matching.
 fn add_labels(object: &mut Value, chart_value: &str, template: &mut Template) {
     let labels = &mut object["metadata"]["labels"];
+    // The own labels become a call of Helm's `dict`, as in `dict "key" "value"`.
     let mut own_labels = String::from("dict");
     if let Value::Object(labels) = labels {
         for (key, value) in labels {

@@ -62,7 +62,8 @@ fn values_yaml(values: &[ChartValue]) -> String {
 }
 
 fn values_schema(values: Vec<ChartValue>) -> Value {
-    // A chart that is a dependency of another chart is also given these two values.
+    // If this chart is a dependency of another chart, it is also given `global`, and often
+    // `enabled`. The schema must not refuse those.
     let mut properties = json!({"global": any_object(), "enabled": boolean()});
     for value in values {
         properties[value.name] = value.schema;
@@ -146,9 +147,11 @@ fn watch_namespaces(scope: &Scope) -> ChartValue {
         schema: list_of(dns_label),
     };
     match scope {
+        // The chart was made for all namespaces, so the value stays as it is above.
         Scope::Value { default } if default.is_empty() => {}
-        // With an empty list the pod gets no `--namespace`. It would then watch the namespaces that
-        // are set in its source code, for which the chart has generated no Role.
+        // The chart was made for certain namespaces, so an empty list is refused. With an empty
+        // list the pod would get no `--namespace`. The operator would then watch any namespaces
+        // that are set in its source code, for which the chart has generated no Role.
         Scope::Value { default } => {
             value.comment = "The namespaces to watch, which must exist.";
             value.default = json!(default);

@@ -3,6 +3,9 @@
 //!
 //! Most permissions follow from the handlers, their parameters and the flags. The SDK cannot see
 //! which requests a handler sends through `Client`, so the user declares those with `#[rbac]`.
+//!
+//! A *child* is an object that a handler makes for its own object, the *parent*. A *dispensable*
+//! permission is granted like any other, but `doctor` only warns if it is missing.
 
 mod set;
 mod shape;
@@ -138,6 +141,9 @@ impl Collector<'_> {
             self.grant(Target::all(group, &finalizers), &["update"], why);
             self.permissions.dispensable.insert((group.clone(), finalizers));
         }
+        // A child outside its parent's namespace can have no owner reference, so it does not show
+        // whether the parent was deleted with `--cascade=orphan`. The operator learns that from the
+        // *witness*: a small object that it creates beside the parent.
         if self.may_have_children_elsewhere(spec) {
             let ResourceId { group, plural, .. } = witness::resource();
             let why = "`--cascade=orphan` of children in other namespaces";
@@ -155,6 +161,7 @@ impl Collector<'_> {
         }
         let mut child_kinds =
             self.registry.specs().filter(|spec| spec.parents.contains(&parents.id));
+        // With a single watched namespace, only a cluster-scoped child can be elsewhere.
         self.namespaces.len() != Some(1) || child_kinds.any(|spec| is_cluster_scoped(&spec.id))
     }
 
@@ -332,14 +339,16 @@ fn reports_in_status(function: &Function) -> bool {
 /// Whether the operator changes its finalizer or its record on the objects of a resource. The
 /// record is the annotation that says which handlers have run.
 fn writes_record_or_finalizer(spec: &ResourceSpec, handlers: &[Function]) -> bool {
-    // This includes the built-in handler that deletes children in other namespaces.
+    // A recorded handler stores its progress in the record, and a daemon needs the finalizer. The
+    // built-in handler that deletes children in other namespaces counts too.
     let is_needed_by_a_handler = handlers.iter().any(|function| {
         let kind = &function.handler.kind;
         kind.is_recorded() || matches!(kind, HandlerKind::Daemon { .. })
     });
     // An operator that replaces a kopf operator takes over kopf's annotations and finalizer.
     let adopts_from_kopf = spec.rules.kopf.is_some() && spec.rules.acts();
-    // A retired handler's entry in the record, and its finalizer, must be removed.
+    // A *retired* handler is one that an earlier release had. Its entry in the record, and the
+    // finalizer that it needed, must be removed.
     let has_retired_handlers = spec.is_handled() && !spec.rules.retired.is_empty();
     is_needed_by_a_handler || adopts_from_kopf || has_retired_handlers
 }

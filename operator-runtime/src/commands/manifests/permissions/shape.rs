@@ -61,7 +61,8 @@ impl Shapes<'_> {
             .iter()
             .filter_map(|version| version.subresources.as_ref())
             .any(|subresources| subresources.status.is_some());
-        // For a kind with kstatus, the SDK adds the status subresource to the CRD.
+        // If the SDK maintains a kind's status for tools such as Flux (the kstatus convention), the
+        // SDK adds the status subresource to the CRD.
         let has_kstatus = self.config.kstatus.iter().any(|id| is_resource(id, group, plural));
         Some(Shape {
             namespaced: Some(spec.scope == "Namespaced"),

@@ -1,6 +1,9 @@
 //! The permissions that an operator needs in order to register its own webhooks.
 //!
 //! RBAC cannot limit `create` to a name. Every other verb is limited to the operator's own objects.
+//!
+//! A deployed operator is called through a Service. A *local run*, which is started with
+//! `--webhook-url`, is called at that URL.
 
 use super::set::{Permissions, Target};
 use crate::{
@@ -32,14 +35,16 @@ pub(super) fn add(
     else {
         return Ok(());
     };
-    // A run with `--webhook-url` does not use the Service. But before it takes over a CRD's
-    // conversion, it checks that the Service of a deployed operator does not exist.
+    // A deployed operator reads its Service to learn the port. A local run does not use the
+    // Service. But before a local run takes over a CRD's conversion, it checks that the Service of
+    // a deployed operator does not exist.
     let uses_service = matches!(endpoint, Endpoint::Service { .. });
     if uses_service || !registry.conversions.is_empty() {
         let service = Target::all("", "services").in_namespace(&namespace).named(&name);
         permissions.add(service, &["get"], "the webhooks");
     }
-    // The replicas behind a Service share the certificates that they issue through a Secret.
+    // Without `--webhook-cert-dir`, the replicas issue their own certificates, and share them
+    // through a Secret.
     if uses_service && settings.webhook_cert_dir.is_none() {
         let secrets = Target::all("", "secrets").in_namespace(&namespace);
         let why = "the webhooks' certificates";
@@ -49,6 +54,7 @@ pub(super) fn add(
     Ok(())
 }
 
+/// Adds the permissions for the mutating and the validating webhook configuration.
 fn add_for_configurations(permissions: &mut Permissions, registry: &Registry, endpoint: &Endpoint) {
     let name = endpoint.configuration(registry.name.as_str());
     let is_local_run = matches!(endpoint, Endpoint::Url { .. });
