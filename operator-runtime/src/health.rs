@@ -19,7 +19,7 @@ use tokio::{
 use self::watches::Watches;
 use crate::Error;
 
-pub(crate) use self::watches::{LEASES, WatchHealth};
+pub(crate) use self::watches::{ELECTION, WatchHealth};
 
 /// How often the async runtime shows that it still runs.
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -31,7 +31,7 @@ const PROBE_WAIT: Duration = Duration::from_millis(700);
 
 /// The health of one operator.
 pub(crate) struct Health {
-    /// What start-up is waiting for. `None` once the operator has started.
+    /// What start-up is waiting for, or `stopping` during the shutdown. `None` in between.
     starting: Mutex<Option<String>>,
     watches: Mutex<Watches>,
     pub(crate) webhooks: Mutex<WebhookHealth>,
@@ -82,7 +82,8 @@ impl Health {
         *self.starting.lock() = None;
     }
 
-    /// Updates the heartbeat. It returns only when a watch has been failing for `give_up_after`.
+    /// Runs on the operator's runtime, and updates the heartbeat. It returns only when a watch has
+    /// been failing for `give_up_after`, with the error that the operator then exits with.
     pub(crate) async fn supervise(&self, give_up_after: Option<Duration>) -> Error {
         loop {
             *self.heartbeat.lock() = Instant::now();
@@ -124,6 +125,8 @@ impl Health {
             let cause = format!("the async runtime has been blocked for {}", rounded(silence));
             return (false, json!({"healthy": false, "cause": cause}));
         }
+        // The `on::probe` functions run on the operator's runtime and not on this thread. So this
+        // asks that runtime for new values, and waits a moment for them.
         let mut probed = self.probed.subscribe();
         let has_started = self.starting.lock().is_none();
         if has_started {

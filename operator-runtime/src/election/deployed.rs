@@ -1,7 +1,9 @@
 //! Finds out from the Leases whether an operator is deployed and running.
 //!
-//! This is for processes outside the election: a local run that is about to take over or that
-//! would compete with the deployed replicas, and commands such as `uninstall`. It only reads.
+//! This is for processes outside the election: commands such as `uninstall`, and a *local run*,
+//! which is the operator on a developer's machine. With `--take-over`, a local run announces itself
+//! in the *take-over Lease*, and the deployed replicas hand their Leases to that run. This module
+//! only reads.
 
 use std::time::Duration;
 
@@ -16,14 +18,15 @@ use serde_json::Value;
 use crate::{Error, clock, cluster::Cluster, config::Config};
 
 /// How often the Leases are listed while waiting for a renewal.
-const POLL: Duration = Duration::from_millis(250);
-/// Caps the wait, in seconds, since a Lease can state any duration.
-const LONGEST_LEASE: u64 = 3600;
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// Caps the wait for a renewal, since a Lease can state any duration.
+const LONGEST_WAIT_SECONDS: u64 = 3600;
 
-/// The Leases of an operator, in all namespaces unless its own is given.
+/// Says where to look for an operator's Leases.
 pub(crate) struct Deployed<'a> {
     pub(crate) api: &'a Api,
     pub(crate) operator: &'a OperatorName,
+    /// The operator's own namespace. With `None`, all namespaces are searched.
     pub(crate) namespace: Option<&'a str>,
 }
 
@@ -37,8 +40,9 @@ impl Deployed<'_> {
             }
             listed => listed?,
         };
-        // The replicas may not delete the take-over Lease. A run that has taken over also holds a
-        // shard's Lease, so a take-over Lease whose holder has no other Lease is left over.
+        // If a local run is killed, its take-over Lease stays, since the replicas do not delete
+        // that Lease. A run that has really taken over also holds one of the replicas' Leases. So a
+        // take-over Lease is ignored if its holder holds no other Lease.
         let take_over = lease::take_over_name(self.operator);
         let other_holders: Vec<String> = leases
             .iter()
@@ -57,35 +61,35 @@ impl Deployed<'_> {
         Ok(items.map(|item| Lease::read(item, self.operator)).collect())
     }
 
-    async fn held_leases(&self, counts: impl Fn(&Lease) -> bool) -> Result<Vec<Lease>, Failure> {
+    async fn held_leases(&self, is_wanted: impl Fn(&Lease) -> bool) -> Result<Vec<Lease>, Failure> {
         let mut leases = self.leases().await?;
-        leases.retain(|lease| lease.has_holder() && counts(lease));
+        leases.retain(|lease| lease.has_holder() && is_wanted(lease));
         Ok(leases)
     }
 
-    /// Finds a Lease for which `counts` is true and which is still being renewed.
+    /// Finds a Lease for which `is_wanted` is true and which is still being renewed.
     ///
     /// Clocks may differ, so this ignores `renewTime`, and polls until a Lease changes or its
     /// duration has passed. Before the wait, `announce_wait` is told how many seconds it may take.
     pub(crate) async fn wait_for_renewal(
         &self,
-        counts: impl Fn(&Lease) -> bool,
+        is_wanted: impl Fn(&Lease) -> bool,
         announce_wait: impl FnOnce(u64),
     ) -> Result<Option<Lease>, Failure> {
-        let at_first = self.held_leases(&counts).await?;
+        let first_listed = self.held_leases(&is_wanted).await?;
         let began = clock::now();
-        let Some(longest) = at_first.iter().map(|lease| lease.seconds).max() else {
+        let Some(longest) = first_listed.iter().map(|lease| lease.seconds).max() else {
             return Ok(None);
         };
-        let wait_seconds = longest.min(LONGEST_LEASE);
+        let wait_seconds = longest.min(LONGEST_WAIT_SECONDS);
         announce_wait(wait_seconds);
         while clock::now().since(began).as_secs() < wait_seconds {
-            tokio::time::sleep(POLL).await;
-            let current = self.held_leases(&counts).await?;
+            tokio::time::sleep(POLL_INTERVAL).await;
+            let current = self.held_leases(&is_wanted).await?;
             if current.is_empty() {
                 return Ok(None);
             }
-            if let Some(changed) = current.into_iter().find(|lease| !at_first.contains(lease)) {
+            if let Some(changed) = current.into_iter().find(|lease| !first_listed.contains(lease)) {
                 return Ok(Some(changed));
             }
         }
@@ -93,7 +97,8 @@ impl Deployed<'_> {
     }
 }
 
-/// For `--take-over`: takes the namespace and the kind of election from the deployed replicas.
+/// For `--take-over`: copies the deployed replicas' namespace and kind of election into `config`,
+/// so that this run competes for the same Leases.
 pub(crate) async fn join(
     api: &Api,
     operator: &OperatorName,
@@ -120,6 +125,8 @@ pub(crate) async fn join(
             first.namespace, other.namespace
         )));
     }
+    // Leases of different kinds remain after a change from `--leader-elect` to `--shards`, for
+    // example. Then only the user's own flag can say which kind to join.
     if leases.iter().all(|lease| lease.mode == first.mode) {
         config.election = Some(first.mode);
     } else if config.election.is_none() {

@@ -1,5 +1,5 @@
-//! Sees one shard through from when this replica takes its Lease until no handler of the shard
-//! runs.
+//! Ends this replica's work on one *shard*: the objects that one Lease covers. The election calls
+//! [`hold`] when it has taken the Lease, and releases the Lease only after `hold` has returned.
 //!
 //! To *drain* a shard is to start no more handlers, let the running handlers finish, and write
 //! their results, so that the next holder repeats no work. If the Lease is lost, another replica
@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// How long a drain waits for writes that have failed and are being retried.
-const LAST_WRITES: Duration = Duration::from_secs(5);
+const LAST_WRITES_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a drain checks whether the shard's objects are idle.
 const DRAIN_POLL: Duration = Duration::from_millis(25);
 
@@ -29,9 +29,11 @@ pub(super) enum Ending {
     Lost,
 }
 
-/// Returns once the Lease is no longer held and no handler of its shard runs.
+/// Waits until the Lease is lost, or until a drain was asked for and is over. Then it cancels what
+/// still runs, and returns once no handler of the shard runs.
 pub(super) async fn hold(cluster: &Cluster, lease: &Arc<HeldLease>) -> Ending {
     let ending = tokio::select! {
+        // If both are ready, as after the process was frozen, the Lease counts as lost.
         biased;
         () = lease.lapsed() => Ending::Lost,
         () = drain_when_asked(cluster, lease) => {
@@ -48,6 +50,7 @@ pub(super) async fn hold(cluster: &Cluster, lease: &Arc<HeldLease>) -> Ending {
     ending
 }
 
+/// A drain is asked for at shutdown, and when another replica should get the shard.
 async fn drain_when_asked(cluster: &Cluster, lease: &Arc<HeldLease>) {
     lease.stopping.cancelled().await;
     if timeout(cluster.config.grace_period, drain(cluster, lease)).await.is_err() {
@@ -62,12 +65,13 @@ async fn drain_when_asked(cluster: &Cluster, lease: &Arc<HeldLease>) {
 async fn drain(cluster: &Cluster, lease: &Arc<HeldLease>) {
     lease.join_daemons().await;
     until_idle(cluster, lease, EntryState::is_running).await;
-    // An object that keeps changing is always running or queued, so the wait for the writes has a
-    // time limit of its own.
-    let limit = clock::now() + LAST_WRITES;
+    // A handler's result may still be unwritten, as when the write has failed and waits for its
+    // retry. An object that keeps changing may never be idle, so this wait has a time limit of its
+    // own.
+    let limit = clock::now() + LAST_WRITES_TIMEOUT;
     let writes_done =
         until_idle(cluster, lease, |entry| entry.is_running() || entry.writes_before(limit));
-    let _ = timeout(LAST_WRITES, writes_done).await;
+    let _ = timeout(LAST_WRITES_TIMEOUT, writes_done).await;
 }
 
 /// Waits until `is_busy` is false for every object of the Lease's shard.
@@ -89,12 +93,15 @@ async fn until_idle(
     }
 }
 
-/// Removes the objects that only the ended shard needed from the stores.
+/// Frees memory: drops from the stores each object that this replica needed only for the shard that
+/// has ended.
 fn release_unneeded_objects(cluster: &Cluster) {
     let ownership = &cluster.ownership;
     for resource in &cluster.resources {
         let to_wake =
             resource.store.release(|uid, parent| resource.is_needed(ownership, uid, parent));
+        // Each of these objects was waiting until a deleted object of the same name had been
+        // handled. That deleted object has now been dropped.
         for entry in to_wake {
             cluster.queue.wake(&entry, Priority::Live);
         }

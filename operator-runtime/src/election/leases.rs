@@ -1,7 +1,8 @@
 //! The election's requests for the Leases in the operator's own namespace.
 //!
 //! A renewal that comes late loses the Lease. So these requests never wait behind the writes to
-//! objects, and each gives up early enough to be tried again before the renew deadline.
+//! objects. Each request also gives up early enough to be tried again before the *renew deadline*,
+//! at which this replica must stop its handlers.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,7 +21,8 @@ use crate::cluster::Cluster;
 pub(super) enum ListScope {
     /// The Leases with the operator's label.
     Labelled,
-    /// Every Lease. A shard's Lease lacks the label if another program has created the Lease.
+    /// Every Lease. This is needed if one of the operator's Leases lacks the label, because another
+    /// program has created that Lease.
     All,
 }
 
@@ -28,7 +30,8 @@ pub(super) struct LeaseClient {
     cluster: Arc<Cluster>,
     /// The path of the namespace's Leases.
     collection: String,
-    /// How long one request may take.
+    /// How long one request may take. It is a third of the renew deadline, so one request that
+    /// hangs does not lose the Lease.
     time_limit: Duration,
 }
 

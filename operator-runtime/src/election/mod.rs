@@ -1,8 +1,11 @@
 //! Takes, renews and releases Leases, and records in `Ownership` which shards this replica holds.
 //!
-//! [`operator_core::election`] explains shards and the kinds of Lease, and decides which shards to
-//! move. This module carries the decisions out in *rounds*, at least one a second. In this replica,
-//! a shard is in one of these states:
+//! A *shard* is the objects that one Lease covers. A leader election has one shard. With
+//! `--shards`, each replica announces itself in a *membership Lease*, and takes an equal *share* of
+//! the shards. The [`Mode`] says which of the two elections a replica runs.
+//!
+//! [`operator_core::election`] decides which shards to move. This module carries the decisions out
+//! in *rounds*, at least one a second. In this replica, a shard is in one of these states:
 //!
 //! - **Not ours.** No handler of the shard runs. A round claims the Lease if the Lease is free and
 //!   this replica has less than its share.
@@ -43,24 +46,32 @@ use self::{
 use crate::{
     Error, clock,
     cluster::Cluster,
-    health::{LEASES, WatchHealth},
+    health::{ELECTION, WatchHealth},
     ownership::HeldLease,
 };
 
-/// Holds Leases until shutdown has drained their shards. `begun` is dropped after the first round,
-/// which tells start-up to go on.
-pub(crate) async fn run(cluster: Arc<Cluster>, begun: oneshot::Sender<()>) -> Result<(), Error> {
+/// The number of the one shard of a leader election, or of an operator without an election.
+const ONLY_SHARD: u32 = 0;
+/// How much of the host's name goes into this replica's identity.
+const LONGEST_HOST_NAME: usize = 63;
+
+/// Holds Leases until shutdown has drained their shards. `first_round_done` is dropped after the
+/// first round, which tells start-up to go on.
+pub(crate) async fn run(
+    cluster: Arc<Cluster>,
+    first_round_done: oneshot::Sender<()>,
+) -> Result<(), Error> {
     let Some(mode) = cluster.ownership.mode else {
         // Without an election there is one shard, which has no Lease in the cluster to expire.
-        let lease = HeldLease::new(&cluster.stopping, 0, None);
+        let lease = HeldLease::new(&cluster.stopping, ONLY_SHARD, None);
         cluster.ownership.begin(std::slice::from_ref(&lease));
-        drop(begun);
+        drop(first_round_done);
         drain::hold(&cluster, &lease).await;
         return Ok(());
     };
     let mut elector = Elector::new(cluster, mode);
     elector.round().await?;
-    drop(begun);
+    drop(first_round_done);
     while !elector.has_left() {
         elector.wait_for_next_round().await;
         elector.round().await?;
@@ -73,6 +84,7 @@ struct Elector {
     cluster: Arc<Cluster>,
     mode: Mode,
     timing: Timing,
+    /// What this replica has seen of the Leases. It makes the decisions, and sends nothing.
     election: Election,
     client: LeaseClient,
     /// Tells the health endpoints whether the requests for Leases succeed.
@@ -98,7 +110,8 @@ struct EndedShard {
     ending: Ending,
 }
 
-/// Why this replica handles nothing. Each variant has the identity of the process that does.
+/// Why this replica handles nothing. Each variant has the identity of the process that handles the
+/// objects instead.
 #[derive(PartialEq)]
 enum Standby {
     ForLeader(String),
@@ -109,8 +122,11 @@ enum Standby {
 /// The identity is valid in an object's name, since the membership Lease is named after it.
 fn new_identity() -> String {
     let host = std::env::var("HOSTNAME").unwrap_or_default().to_lowercase();
-    let host: String =
-        host.chars().take(63).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
+    let host: String = host
+        .chars()
+        .take(LONGEST_HOST_NAME)
+        .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
+        .collect();
     let host = match host.trim_matches('-') {
         "" => "local",
         host => host,
@@ -131,7 +147,7 @@ impl Elector {
             election: Election::new(cluster.name.clone(), identity, mode, timing)
                 .taking_over(cluster.config.take_over),
             client: LeaseClient::new(cluster.clone(), timing),
-            health: cluster.health.register_watch(LEASES.into()),
+            health: cluster.health.register_watch(ELECTION.into()),
             cluster,
             mode,
             timing,
@@ -189,6 +205,8 @@ impl Elector {
         match self.failure.take() {
             Some(failure) => self.health.failing(&failure, self.timing.poll_period()),
             None => {
+                // `health` treats the election as a watch. `connected` makes it ready, and
+                // `working` ends an outage.
                 self.health.connected();
                 self.health.working();
             }
@@ -276,7 +294,8 @@ impl Elector {
         if self.must_wait_for_rival(&leases)? {
             return Ok(());
         }
-        // In a leader election there is nothing to share, so only a take-over announces itself.
+        // A leader election has no shares to work out, so its replicas need no membership Leases. A
+        // run with `--take-over` announces itself in either mode, so that the replicas stand by.
         if self.mode != Mode::Leader || self.cluster.config.take_over {
             self.maintain_memberships().await;
         }
@@ -303,10 +322,13 @@ impl Elector {
         Ok(())
     }
 
-    /// A running rival is an error. An unconfirmed rival is waited for: either the rival renews its
-    /// Lease, or it has crashed and the Lease expires.
+    /// A *rival* is a process beside which this replica must not run: a replica with another mode,
+    /// or a second run with `--take-over`. If the rival was seen to renew its Lease, this returns
+    /// an error. Otherwise the rival may have crashed, so this replica waits until the rival's
+    /// Lease is renewed or expires.
     fn must_wait_for_rival(&self, own_leases: &[Arc<HeldLease>]) -> Result<bool, Error> {
-        // A replica that holds shards carries on. The newcomer with the other mode is to stop.
+        // Of two replicas with different modes, the replica that already holds shards carries on.
+        // Only the newcomer, which holds none, stops or waits.
         if own_leases.is_empty() {
             match self.election.rival(clock::now()) {
                 Some(Rival::Running(lease)) => return Err(modes_differ(self.mode, lease)),
@@ -343,8 +365,9 @@ impl Elector {
         if deadlines.is_empty() {
             return;
         }
-        // Replicas with different modes claim different Leases, so both claims can succeed. At
-        // least one of the two replicas then sees the other in this list.
+        // Two replicas with different modes may start together. They claim different Leases, so
+        // both claims can succeed. So each lists again before it starts a handler, and at least one
+        // of the two then sees the other.
         let has_fresh_list = self.list_leases().await;
         if !has_fresh_list || self.election.rival(clock::now()).is_some() {
             return;
@@ -374,8 +397,8 @@ impl Elector {
         if let Some(local_run) = self.election.taken_over_by(clock::now()) {
             return Some(Standby::ForTakeOver(local_run.to_owned()));
         }
-        let leader = self.election.holder(0);
-        if self.mode == Mode::Leader && !self.election.names_us(0) && !leader.is_empty() {
+        let leader = self.election.holder(ONLY_SHARD);
+        if self.mode == Mode::Leader && !self.election.names_us(ONLY_SHARD) && !leader.is_empty() {
             return Some(Standby::ForLeader(leader.to_owned()));
         }
         None

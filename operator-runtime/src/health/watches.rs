@@ -1,8 +1,8 @@
 //! Whether each watch works, what is logged when it stops working, and when a failing watch makes
 //! the operator give up.
 //!
-//! Each watch has one line on `/readyz`. The leader election has a line too, and counts as a watch
-//! here.
+//! Each watch has one *line* on `/readyz`: its name and its [`Status`]. The watch updates that line
+//! through a [`WatchHealth`]. The leader election has a line too, and counts as a watch here.
 
 use std::{
     borrow::Cow,
@@ -22,10 +22,10 @@ use super::Health;
 use crate::Error;
 
 /// The name of the leader election's line on `/readyz`.
-pub(crate) const LEASES: &str = "the election";
+pub(crate) const ELECTION: &str = "the election";
 
 /// While a watch keeps failing for one cause, the warning is repeated this often.
-const REMINDER: Duration = Duration::from_secs(60);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 /// The server throttles the watches of a new CRD until its cache is filled. Throttling that is
 /// shorter than this gets no warning.
 const BRIEF_THROTTLING: Duration = Duration::from_secs(10);
@@ -33,7 +33,7 @@ const BRIEF_THROTTLING: Duration = Duration::from_secs(10);
 /// Names a watch. It is shown as `pods`, or as `pods in shop`.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct WatchKey<'a> {
-    /// The resource's label, or [`LEASES`].
+    /// The resource's *label*, which is its name in the log and in metrics, or [`ELECTION`].
     resource: Cow<'a, str>,
     /// `None` for a watch of all namespaces.
     namespace: Option<Cow<'a, str>>,
@@ -41,7 +41,7 @@ struct WatchKey<'a> {
 
 impl WatchKey<'_> {
     fn is_election(&self) -> bool {
-        self.resource == LEASES
+        self.resource == ELECTION
     }
 
     /// The words after "cannot" in a message.
@@ -116,7 +116,8 @@ struct WatchState {
 #[derive(Clone)]
 struct Outage {
     began: Instant,
-    /// From when the outage counts towards giving up.
+    /// From when the outage counts towards giving up. [`Watches::check_outages`] moves this forward
+    /// for as long as a restart would not help.
     counts_since: Instant,
     /// When the cause of `last_failure` was last warned of.
     warned: Option<Instant>,
@@ -127,10 +128,13 @@ struct Outage {
 enum Logged {
     AsWarning,
     AsInfo,
-    No,
+    NotAtAll,
 }
 
 impl WatchState {
+    /// Begins or continues an outage. A new cause gets a warning at once, and the same cause at
+    /// most once in each [`WARNING_INTERVAL`]. Brief throttling gets only one line, at the level
+    /// INFO.
     fn record_failure(&mut self, failure: &Failure) -> Logged {
         let now = Instant::now();
         self.status = Status::Failing(failure.to_string());
@@ -146,7 +150,7 @@ impl WatchState {
         }
         outage.last_failure = failure.clone();
 
-        let has_just_warned = outage.warned.is_some_and(|at| at.elapsed() < REMINDER);
+        let has_just_warned = outage.warned.is_some_and(|at| at.elapsed() < WARNING_INTERVAL);
         let is_brief_throttling =
             *failure.cause() == Cause::Throttled && outage.began.elapsed() < BRIEF_THROTTLING;
         if !has_just_warned && !is_brief_throttling {
@@ -155,23 +159,25 @@ impl WatchState {
         } else if is_first {
             Logged::AsInfo
         } else {
-            Logged::No
+            Logged::NotAtAll
         }
     }
 }
 
 /// The states of all watches.
 #[derive(Default)]
-pub(super) struct Watches(BTreeMap<WatchKey<'static>, WatchState>);
+pub(super) struct Watches {
+    lines: BTreeMap<WatchKey<'static>, WatchState>,
+}
 
 impl Watches {
     pub(super) fn are_ready(&self) -> bool {
-        self.0.values().all(|watch| watch.status.is_ready())
+        self.lines.values().all(|watch| watch.status.is_ready())
     }
 
     /// Each watch's name and status, as `/readyz` shows them.
     pub(super) fn report(&self) -> BTreeMap<String, String> {
-        self.0.iter().map(|(key, watch)| (key.to_string(), watch.status.to_string())).collect()
+        self.lines.iter().map(|(key, watch)| (key.to_string(), watch.status.to_string())).collect()
     }
 
     /// Fails with the error to stop with, if a watch has been failing for `limit`.
@@ -182,7 +188,7 @@ impl Watches {
     pub(super) fn check_outages(&mut self, limit: Duration) -> Result<(), Error> {
         let mut is_any_watch_live = false;
         let mut live_in_some_namespace = BTreeSet::new();
-        for (key, watch) in &self.0 {
+        for (key, watch) in &self.lines {
             if watch.status == Status::Live && !key.is_election() {
                 is_any_watch_live = true;
             }
@@ -190,7 +196,7 @@ impl Watches {
                 live_in_some_namespace.insert(key.resource.clone());
             }
         }
-        for (key, watch) in &mut self.0 {
+        for (key, watch) in &mut self.lines {
             if watch.status.is_ready() {
                 continue;
             }
@@ -220,7 +226,7 @@ impl Health {
     /// The line of the resource with this label. It is added to the report if it is not there yet.
     pub(crate) fn register_watch(self: &Arc<Self>, label: String) -> WatchHealth {
         let key = WatchKey { resource: label.into(), namespace: None };
-        self.watches.lock().0.entry(key.clone()).or_default();
+        self.watches.lock().lines.entry(key.clone()).or_default();
         WatchHealth { health: self.clone(), key }
     }
 
@@ -229,7 +235,7 @@ impl Health {
         let everywhere = WatchKey { resource: label.into(), namespace: None };
         let in_namespace = WatchKey { resource: label.into(), namespace: namespace.map(Cow::from) };
         let watches = self.watches.lock();
-        let watch = watches.0.get(&everywhere).or_else(|| watches.0.get(&in_namespace));
+        let watch = watches.lines.get(&everywhere).or_else(|| watches.lines.get(&in_namespace));
         watch.is_some_and(|watch| watch.status.is_ready())
     }
 
@@ -237,7 +243,7 @@ impl Health {
     #[cfg(feature = "metrics")]
     pub(crate) fn watches(&self) -> Vec<(String, bool)> {
         let mut lines = Vec::new();
-        for (key, watch) in &self.watches.lock().0 {
+        for (key, watch) in &self.watches.lock().lines {
             if watch.status != Status::Absent {
                 lines.push((key.to_string(), watch.status == Status::Live));
             }
@@ -256,7 +262,7 @@ pub(crate) struct WatchHealth {
 
 impl WatchHealth {
     fn update<T>(&self, change: impl FnOnce(&mut WatchState) -> T) -> T {
-        change(self.health.watches.lock().0.entry(self.key.clone()).or_default())
+        change(self.health.watches.lock().lines.entry(self.key.clone()).or_default())
     }
 
     /// Enters `status` and ends any outage. Returns whether the status has changed.
@@ -307,39 +313,43 @@ impl WatchHealth {
         match logged {
             Logged::AsWarning => tracing::warn!("{line}"),
             Logged::AsInfo => tracing::info!("{line}"),
-            Logged::No => {}
+            Logged::NotAtAll => {}
         }
     }
 
     /// Gives the resource's watch in `namespace` a line of its own. The new line starts in this
-    /// line's state, unless this line has been removed. With `None`, the result is this line.
+    /// line's state, or as `NotListed` if this line has been removed. With `None`, the result is
+    /// this line.
     pub(crate) fn for_namespace(&self, namespace: Option<&str>) -> Self {
         let key = WatchKey {
             resource: self.key.resource.clone(),
             namespace: namespace.map(|name| name.to_owned().into()),
         };
         let mut watches = self.health.watches.lock();
-        let state = watches.0.get(&self.key).cloned().unwrap_or_default();
-        watches.0.insert(key.clone(), state);
+        let state = watches.lines.get(&self.key).cloned().unwrap_or_default();
+        watches.lines.insert(key.clone(), state);
         Self { health: self.health.clone(), key }
     }
 
     /// Takes the line out of the report.
     pub(crate) fn remove(&self) {
-        self.health.watches.lock().0.remove(&self.key);
+        self.health.watches.lock().lines.remove(&self.key);
     }
 
-    /// The resource is no longer served: replaces the lines of its namespaces by this line, which
-    /// takes over the longest outage among them.
+    /// For a resource that the server has stopped serving, as when its CRD was deleted. The lines
+    /// of the resource's `namespaces` are replaced by this one line, which takes over the longest
+    /// outage among them.
     pub(crate) fn merge(&self, namespaces: impl Iterator<Item = Self>) {
         let mut watches = self.health.watches.lock();
         let mut outages = Vec::new();
         for line in namespaces {
-            if let Some(state) = watches.0.remove(&line.key) {
+            if let Some(state) = watches.lines.remove(&line.key) {
                 outages.extend(state.outage);
             }
         }
         let outage = outages.into_iter().min_by_key(|outage| outage.counts_since);
-        watches.0.insert(self.key.clone(), WatchState { status: Status::NoLongerServed, outage });
+        watches
+            .lines
+            .insert(self.key.clone(), WatchState { status: Status::NoLongerServed, outage });
     }
 }

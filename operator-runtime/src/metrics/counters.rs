@@ -1,8 +1,9 @@
-//! The series that are counted as things happen: handler runs, requests, wakes and lost Leases.
+//! The series that are counted as things happen: handler runs, requests, calls of `Wake`, changes
+//! to children, and lost Leases.
 //!
 //! The rest of the runtime calls the methods of [`Metrics`], and `server/scrape.rs` serves its
-//! fields. A series whose labels are known at start begins at zero. If it first appeared with the
-//! value 1, Prometheus would see no increase, and an alert would miss the first error.
+//! fields. A series whose labels are known at start begins at zero. If the series first appeared
+//! with the value 1, Prometheus would see no increase, and an alert would miss the first error.
 
 use std::{
     fmt,
@@ -29,6 +30,9 @@ const DURATION_BUCKETS: [f64; 12] =
 /// The values of the label `outcome` of a handler's run.
 const RUN_OUTCOMES: [&str; 4] = ["success", "waiting", "error", "permanent"];
 
+/// The values of the label `action`: what happened to a *child*, which is an object that a handler
+/// makes. A child is `pruned` when it is deleted because its handler no longer asks for it, and
+/// `contested` when another writer keeps changing it.
 const CHILD_ACTIONS: [&str; 5] = ["created", "applied", "replaced", "pruned", "contested"];
 
 /// The outcome of a call of `Wake` that found an object, and queued it.
@@ -76,7 +80,8 @@ pub(crate) struct Metrics {
     pub(crate) durations: Family<OfHandler, Histogram>,
     /// The SDK's own requests to the API server, by `verb` and `class` of reply.
     pub(crate) requests: Family<[Label; 2], Counter>,
-    /// The requests that the program sends through `Client`, by `method` and `code`.
+    /// The requests that the *program*, the user's own code, sends through `Client`, by `method`
+    /// and `code`.
     pub(crate) client_requests: Family<[OwnedLabel; 2], Counter>,
     /// The program's calls of `Wake`, by `resource` and `outcome`.
     pub(crate) wakes: Family<[OwnedLabel; 2], Counter>,

@@ -1,4 +1,5 @@
-//! Keeps a program's metrics from taking the name of a built-in metric.
+//! Keeps the metrics of the *program*, the user's own crate, from taking the name of a metric that
+//! is built into the SDK. The names are checked at start, and again in each scrape.
 //!
 //! Prometheus rejects a scrape that has a name twice, or silently mixes the series. So the built-in
 //! names are reserved on every platform, whether or not a metric has a series yet.
@@ -81,9 +82,10 @@ pub(crate) fn encoded(text: &str) -> impl Iterator<Item = &str> {
 
 /// The names of the families that were registered, each with its prefix and its unit.
 ///
-/// A registry cannot be iterated, and its encoding leaves out a `Family` that has no series yet, as
-/// most have at start. Only its `Debug` text shows every name. That text has each registry's own
-/// families before its sub-registries. A test below fails if prometheus-client changes the text.
+/// A registry cannot be iterated, and its encoding leaves out a `Family` that has no series yet,
+/// which is true of most families at start. Only the registry's `Debug` text shows every name. That
+/// text has each registry's own families before its sub-registries. A test below fails if
+/// prometheus-client changes the text.
 ///
 /// The parts of the text that matter look like this:
 ///

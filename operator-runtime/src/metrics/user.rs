@@ -1,8 +1,8 @@
 //! The metrics that a program adds, and the checks that they must pass at start.
 //!
-//! A program can give the operator whole Prometheus registries, and gauges that have a series for
-//! each object. One bad name would make Prometheus reject the whole scrape, so such a name stops
-//! the start. `server/user.rs` renders these metrics.
+//! A *program*, which is the user's own crate, can give the operator whole Prometheus registries,
+//! and gauges that have a series for each object. One bad name would make Prometheus reject the
+//! whole scrape, so such a name stops the start. `server/user.rs` renders these metrics.
 
 use operator_core::resource::ResourceId;
 use prometheus_client::{encoding::text::encode_registry, registry::Registry};
@@ -80,16 +80,17 @@ fn is_metric_name(name: &str) -> bool {
         && name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_')
 }
 
-/// Refuses a registry that has a family with a built-in name.
+/// Refuses a registry that has a metric with the name of one of the SDK's metrics.
 fn check_registry(registry: &Registry) -> Result<(), String> {
-    // Both steps call the program's code. If that code panics, the step is skipped: the code will
-    // panic in a scrape too, and the scrape reports it.
+    // Both checks below call the program's code. If that code panics, the check is skipped: the
+    // code will panic in a scrape too, and the scrape reports it.
     if let Ok(registered) = panic::catch(|| names::registered(registry)) {
         for name in registered {
             names::check(&name)?;
         }
     }
-    // A collector registers no names. Its families only show when the registry is encoded.
+    // A prometheus-client `Collector` makes its metrics at each scrape, and registers no names. Its
+    // names show only when the registry is encoded.
     if let Some(text) = encode(registry) {
         for name in names::encoded(&text) {
             names::check(name)?;

@@ -1,9 +1,10 @@
 //! Lets a shard's handlers run only while this replica holds the shard's Lease.
 //!
-//! Once a Lease expires, another replica takes over the shard's objects. This replica must have
-//! stopped by then, even if it cannot reach the API server or its process was frozen. So all work
-//! on a shard runs inside [`HeldLease::fence`]. A [`HeldLease`] only moves forward through these
-//! states:
+//! A *shard* is the objects that one Lease covers. Once a Lease expires, another replica takes over
+//! the shard's objects. This replica must have stopped by then, even if it cannot reach the API
+//! server or its process was frozen. So all work on a shard is *fenced*: it runs inside
+//! [`HeldLease::fence`], which checks the Lease each time that the work is polled. A [`HeldLease`]
+//! only moves forward through these states:
 //!
 //! - **Active.** Handlers start and run. Each renewal moves the *renew deadline*, which comes well
 //!   before the time at which other replicas take the Lease for expired.
@@ -30,18 +31,21 @@ const NO_DEADLINE: u64 = u64::MAX;
 /// The deadline after a halt, which is always in the past.
 const HALTED: u64 = 0;
 
+/// One period during which this replica holds one shard's Lease.
 pub(crate) struct HeldLease {
     pub(crate) shard: u32,
-    /// When the Lease was taken. A list from before then may lack the previous holder's writes.
+    /// When the Lease was taken. A list of objects that was requested before then may lack the
+    /// previous holder's last writes, so no handler starts from such a list.
     pub(crate) acquired: LocalSeq,
     /// Cancelled when a drain begins: no new handler starts, and running handlers have their `Stop`
     /// set.
     pub(crate) stopping: CancellationToken,
-    /// The renew deadline as a [`Time`], or [`NO_DEADLINE`], or [`HALTED`].
+    /// The renew deadline as the milliseconds of a [`Time`], or [`NO_DEADLINE`], or [`HALTED`].
     deadline: AtomicU64,
     /// Cancelled by a halt, to wake the fenced work that is waiting for something else.
     halted: CancellationToken,
-    /// The tasks of the shard's daemons.
+    /// The tasks of the shard's `on::daemon` handlers, each of which runs for as long as its object
+    /// exists.
     daemons: TaskTracker,
 }
 
@@ -62,7 +66,8 @@ impl HeldLease {
         })
     }
 
-    /// Reads the clock, since after a process freeze any task may wake before the deadline's timer.
+    /// Whether the Lease has not lapsed. This reads the clock instead of trusting a timer. When a
+    /// frozen process resumes, a handler's task may run before the timer for the deadline fires.
     pub(crate) fn is_held(&self) -> bool {
         self.deadline().is_none_or(|deadline| clock::now() < deadline)
     }

@@ -20,7 +20,8 @@ use crate::clock::LocalSeq;
 pub(crate) struct Ownership {
     /// How the replicas divide the work; `None` without an election.
     pub(crate) mode: Option<Mode>,
-    /// Indexed by shard. A Lease that has lapsed stays here until its handlers have ended.
+    /// Indexed by shard. A Lease that has *lapsed*, because it was lost or given up, stays here
+    /// until its handlers have ended.
     leases: RwLock<Vec<Option<Arc<HeldLease>>>>,
     /// When the latest Lease was acquired. Work on its shard can start only from a list requested
     /// after that, since a watch may lag behind what the previous holder wrote.
@@ -42,8 +43,10 @@ impl Ownership {
 
     /// The Lease of this UID's shard, if this replica holds it.
     pub(crate) fn lease_of(&self, uid: &str) -> Option<Arc<HeldLease>> {
+        // Without an election, every object is in shard 0.
         let shard = self.mode.map_or(0, |mode| mode.shard_of(uid));
-        self.leases.read()[shard as usize].clone().filter(|lease| lease.is_held())
+        let lease = self.leases.read()[shard as usize].clone()?;
+        if lease.is_held() { Some(lease) } else { None }
     }
 
     /// Whether to store the object with this UID. With shards, a replica stores only the objects of
@@ -60,7 +63,8 @@ impl Ownership {
         self.leases.read().iter().flatten().cloned().collect()
     }
 
-    /// Changes each time that this replica takes Leases, so that a watch can list again.
+    /// Changes each time that this replica takes Leases, so that a watch can list again and see the
+    /// previous holder's last writes.
     pub(crate) fn acquisitions(&self) -> watch::Receiver<LocalSeq> {
         self.last_acquired.subscribe()
     }

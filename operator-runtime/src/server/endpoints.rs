@@ -5,7 +5,7 @@
 //! | `/healthz` | Whether the process is alive, for the liveness probe |
 //! | `/readyz` | Whether the operator has started, and its watches work |
 //! | `/readyz/webhooks` | Whether this replica can answer webhook calls |
-//! | `/metrics` | The SDK's and the program's metrics, in the OpenMetrics text format |
+//! | `/metrics` | The SDK's and the user's metrics, in the OpenMetrics text format |
 //!
 //! [`Health`] decides the first three. Each is 200 or 503, with a JSON body that says why.
 
@@ -25,11 +25,12 @@ pub(super) type Reply = Response<Full<Bytes>>;
 /// The state that the endpoints report.
 pub(super) struct Endpoints {
     health: Arc<Health>,
-    /// Unset until the operator has logged in. The reference is weak, so that the server's thread
-    /// does not keep the objects of a stopped operator in memory.
+    /// The operator's live state, which `/metrics` reports. It is unset until the operator has
+    /// logged in. The reference is weak, so that the server's thread does not keep the objects of a
+    /// stopped operator in memory.
     cluster: OnceLock<Weak<Cluster>>,
-    /// Allows one scrape at a time. If a gauge of the program's blocks, it then blocks one thread,
-    /// and not another thread for each scrape.
+    /// Allows one scrape at a time. A scrape calls the user's gauge functions. If such a function
+    /// hangs, only one thread is stuck, and not one more thread for each scrape.
     #[cfg(feature = "metrics")]
     scraping: Arc<Semaphore>,
 }
@@ -62,8 +63,8 @@ impl Endpoints {
         json_reply(status, &report)
     }
 
-    /// A scrape runs the program's code, so it runs on another thread, where the kubelet's probes
-    /// do not wait for it.
+    /// A scrape calls the user's code, which may be slow. So the scrape runs on another thread, and
+    /// the kubelet's probes do not wait for the scrape.
     #[cfg(feature = "metrics")]
     async fn metrics(&self) -> anyhow::Result<Reply> {
         const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";

@@ -1,8 +1,9 @@
 //! Renders the reply to `GET /metrics`.
 //!
 //! Each scrape builds a new registry. The counters come from `metrics/counters.rs`. The gauges are
-//! computed from the store there and then, so they cannot drift from the truth, as a gauge that is
-//! raised and lowered along the way could.
+//! computed at each scrape from the *store*, which holds the watched objects in memory. A gauge
+//! that was raised and lowered as things happen could drift from the truth, and these gauges
+//! cannot.
 
 use std::{collections::HashMap, sync::atomic::AtomicU64};
 
@@ -16,7 +17,7 @@ use prometheus_client::{
 use crate::{
     clock,
     cluster::{Cluster, Resource},
-    health::LEASES,
+    health::ELECTION,
     metrics::names,
     store::{EntryState, QueueState, TrackedObject},
 };
@@ -25,7 +26,7 @@ use crate::{
 type Labels = Vec<(&'static str, String)>;
 type BorrowedLabels<'a> = &'a [(&'static str, &'a str)];
 
-/// Renders the program's metrics, and then the built-in ones.
+/// Renders the user's own metrics, and then the SDK's built-in metrics.
 ///
 /// `cluster` is `None` until the operator has logged in. Only the series of the process are served
 /// then.
@@ -77,7 +78,7 @@ impl Scrape {
     fn add_connection(&mut self, cluster: &Cluster) {
         for (watch, is_live) in cluster.health.watches() {
             // The election reports its health among the watches, but has series of its own.
-            if watch == LEASES {
+            if watch == ELECTION {
                 continue;
             }
             let labels = [("watch", watch.as_str())];
@@ -106,7 +107,8 @@ impl Scrape {
         let counts = Counts::of(resource);
         let now = clock::now();
         let labels = [("resource", &*resource.label)];
-        // Objects that handlers read by reference are kept apart from the store.
+        // An object that a handler reads by name through `Refs` is in memory too, but not in the
+        // store.
         let in_memory = counts.stored + resource.references.len() as u32;
         self.gauge("objects", "Objects in memory", &labels, in_memory);
         // A resource that is only watched, such as that of a child, has no queue and no failures.

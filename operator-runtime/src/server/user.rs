@@ -1,5 +1,6 @@
-//! The program's own part of `/metrics`: the Prometheus registries that the program has given to
-//! the operator, and its gauges with a series for each object.
+//! The part of `/metrics` that comes from the *program*, which is the user's own crate: the
+//! Prometheus registries that the program has given to the operator, and its gauges with a series
+//! for each object.
 //!
 //! Both run the program's code during a scrape. If that code panics or makes an invalid metric,
 //! only that registry or series is left out, with a warning. The rest is still served.
@@ -44,8 +45,9 @@ fn encode(registry: &Registry) -> Option<String> {
         tracing::warn!("a registry of metrics cannot be encoded, so this scrape lacks it");
         return None;
     };
-    // A name that clashes with one of the SDK's stops the operator at start. But a collector can
-    // add a metric later, and Prometheus may reject a whole scrape that has a name twice.
+    // A name that clashes with one of the SDK's stops the operator at start. But a
+    // prometheus-client `Collector` can add a metric later, and Prometheus may reject a whole
+    // scrape that has a name twice.
     if let Err(clash) = names::encoded(&text).try_for_each(names::check) {
         tracing::warn!("this scrape lacks a registry of metrics: {clash}");
         return None;
