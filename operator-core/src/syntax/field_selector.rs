@@ -8,6 +8,8 @@ use std::{borrow::Cow, fmt, str::FromStr};
 
 use serde_json::Value;
 
+use super::terms::{BadTerm, parse_terms};
+
 /// The characters that need a backslash before them in a value.
 const ESCAPED: [char; 3] = ['\\', ',', '='];
 
@@ -109,17 +111,10 @@ impl FromStr for FieldSelector {
     type Err = FieldSelectorError;
 
     fn from_str(text: &str) -> Result<Self, FieldSelectorError> {
-        if text.trim().is_empty() {
-            return Ok(Self::default());
+        match parse_terms(text, split_terms, parse_requirement) {
+            Ok(requirements) => Ok(Self(requirements)),
+            Err(BadTerm { term, problem }) => Err(FieldSelectorError { term, problem }),
         }
-        let mut requirements = Vec::new();
-        for term in split_terms(text) {
-            let term = term.trim();
-            let requirement = parse_requirement(term)
-                .map_err(|problem| FieldSelectorError { term: term.into(), problem })?;
-            requirements.push(requirement);
-        }
-        Ok(Self(requirements))
     }
 }
 
@@ -165,7 +160,8 @@ fn is_key(key: &str) -> bool {
     !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')
 }
 
-/// Removes the backslashes. Returns `None` if one is missing, or escapes an ordinary character.
+/// Removes the backslashes. Returns `None` if an `=` has no backslash before it, or if a backslash
+/// escapes an ordinary character.
 fn unescape(text: &str) -> Option<String> {
     let mut value = String::new();
     let mut characters = text.chars();

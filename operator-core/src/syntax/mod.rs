@@ -14,3 +14,4 @@ pub mod option;
 pub mod path;
 pub mod schedule;
 pub mod selector;
+mod terms;

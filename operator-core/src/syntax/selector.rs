@@ -10,7 +10,10 @@ use std::{fmt, str::FromStr};
 use serde_json::{Value, json};
 
 pub use super::names::{is_dns_label, is_subdomain};
-use super::names::{is_label_key, is_label_value};
+use super::{
+    names::{is_label_key, is_label_value},
+    terms::{BadTerm, parse_terms},
+};
 
 /// Requirements that an object must all meet. The empty selector matches everything.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -130,17 +133,10 @@ impl FromStr for Selector {
     type Err = SelectorError;
 
     fn from_str(text: &str) -> Result<Self, SelectorError> {
-        if text.trim().is_empty() {
-            return Ok(Self::default());
+        match parse_terms(text, split_terms, parse_requirement) {
+            Ok(requirements) => Ok(Self(requirements)),
+            Err(BadTerm { term, problem }) => Err(SelectorError { term, problem }),
         }
-        let mut requirements = Vec::new();
-        for term in split_terms(text) {
-            let term = term.trim();
-            let requirement = parse_requirement(term)
-                .map_err(|problem| SelectorError { term: term.into(), problem })?;
-            requirements.push(requirement);
-        }
-        Ok(Self(requirements))
     }
 }
 
