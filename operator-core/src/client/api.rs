@@ -29,16 +29,18 @@ use crate::failure::{self, Cause, Failure, Reply, classify};
 
 /// More concurrent writes add no throughput, and cause 429s.
 const WRITES_IN_FLIGHT: usize = 16;
-/// The reply to a write holds the whole object. So writes to objects of at least this size also
-/// wait for each other.
+/// The size in bytes from which an object counts as large.
 pub const LARGE_OBJECT: usize = 256 << 10;
+/// The reply to a write has the whole object. To bound the memory that those replies take, only
+/// this many writes to a [`LARGE_OBJECT`] are in flight.
 const LARGE_WRITES_IN_FLIGHT: usize = 4;
-/// A webhook may take 30 seconds.
+/// A write may have to pass an admission webhook, for which the server waits up to 30 seconds.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(40);
+/// The server itself gives up on a request after 60 seconds.
 const LIST_TIMEOUT: Duration = Duration::from_secs(65);
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A reply that grows beyond this size is read in batches.
+/// A reply that grows beyond this size is read in batches: see [`Batcher`].
 const LONG_REPLY: usize = 32 << 10;
 /// The most bytes that one page of a list may have.
 pub const PAGE_LIMIT: usize = 128 << 20;
@@ -81,8 +83,9 @@ impl Api {
     pub fn new(session: Session, field_manager: &str) -> Self {
         let mut most_writes = WRITES_IN_FLIGHT;
         if session.batcher().is_some() {
-            // On average, half a batch of writes is answered but not read yet, and so no longer
-            // loads the server.
+            // Under load, the session lets several replies arrive before it reads them. So on
+            // average half a batch of writes has been answered but still has its permits. Allow
+            // that many more, so that the server has `WRITES_IN_FLIGHT` writes to work on.
             most_writes += BATCH / 2;
         }
         Self {
@@ -166,8 +169,9 @@ impl Api {
         serde_json::from_slice(&self.page(path).await?).map_err(|_| garbled())
     }
 
-    /// Opens a watch, and returns its body. A watch that is `one_of_many` shares its connection
-    /// with other watches, unless the program has passed in its own client.
+    /// Opens a watch, and returns its body. Set `one_of_many` if the operator has too many watches
+    /// to give each a connection of its own. The watch then shares its connection with other
+    /// watches, unless the program has passed in its own client.
     pub async fn stream(
         &self,
         path: &str,
@@ -182,7 +186,7 @@ impl Api {
         if metadata_only {
             headers.insert(header::ACCEPT, HeaderValue::from_static(METADATA));
         }
-        // A compressed stream is buffered, and so delayed.
+        // Ask for no compression: a compressor buffers its output, which would delay the events.
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let opened = match timeout(READ_TIMEOUT, self.open(request)).await {
             Ok(opened) => opened,
@@ -203,6 +207,7 @@ impl Api {
         let _permit = match self.writes.try_acquire() {
             Ok(permit) => Some(permit),
             Err(_) => {
+                // Writes are queueing up. While this write waits, replies are read in batches.
                 let _backlog = self.session.batcher().map(Batcher::join_backlog);
                 self.writes.acquire().await.ok()
             }
@@ -210,8 +215,8 @@ impl Api {
         self.write_at_once(verb, path, body).await
     }
 
-    /// A write that skips the limit on concurrent writes, so it never waits behind writes to
-    /// objects.
+    /// A write that skips the limit on concurrent writes. It is for requests such as the renewal of
+    /// a Lease, which must not wait behind the writes of a thousand objects' handlers.
     pub async fn write_at_once(
         &self,
         verb: Verb,
@@ -229,12 +234,14 @@ impl Api {
         self.exchange(verb.word(), request, limits, Vec::new()).await
     }
 
-    /// Drops the pool after a connection went silent, since its idle connections may be dead too.
+    /// Makes later requests use new connections. Call this when one connection has gone silent,
+    /// since the idle connections to the same server may be dead too.
     pub fn reset_connections(&self) {
         self.session.reconnect();
     }
 
-    /// Puts a shorter time limit on one of the requests above.
+    /// Puts a shorter time limit on `request`, which is a call of another method of this `Api`. If
+    /// the time runs out, the failure is reported to the observer under `verb`.
     pub async fn with_timeout<T>(
         &self,
         verb: &'static str,
@@ -285,6 +292,7 @@ impl Api {
         most_bytes: usize,
         mut buffer: Vec<u8>,
     ) -> Result<Bytes, Failure> {
+        // Once this holds a guard, the session reads in batches until this function returns.
         let mut backlog = None;
         while let Some(frame) = body.frame().await {
             // A frame of trailers has no data.
@@ -329,6 +337,7 @@ async fn classify_refusal(
     let body = collect(body, OBJECT_LIMIT).await.unwrap_or_default();
     let retry_after = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
     let reply = Reply::new(head.status.as_u16(), &body).retry_after(retry_after);
+    // `classify` returns `None` only for a success, which this reply is not.
     classify(request, &reply).unwrap_or_else(garbled)
 }
 

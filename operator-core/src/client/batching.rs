@@ -1,8 +1,9 @@
-//! Reads replies in batches while there is a backlog of writes, when a short delay costs no
-//! throughput.
+//! Saves CPU under load by reading several replies of the API server together.
 //!
-//! Waking for each reply runs the whole path from socket to planner with cold caches, which costs
-//! more than the work itself. With no backlog, nothing is delayed.
+//! If a thread wakes for each reply, it runs all the code that handles a reply with cold CPU
+//! caches, and the waking costs more than the work itself. So replies are left unread for a moment
+//! while there is a *backlog*: while writes wait for their turn in `api.rs`, or a long reply is
+//! arriving. A short delay then costs no throughput. With no backlog, nothing is delayed.
 //!
 //! A [`Batched`] socket hands tokio a waker that reports to the session's [`Batcher`]. During a
 //! backlog the batcher collects those wake-ups. It passes them on when it has [`BATCH`] of them,
@@ -44,30 +45,35 @@ pub(crate) struct Batcher {
 struct Deferred {
     /// The tasks whose sockets have something to read.
     wakers: Vec<Waker>,
-    /// The timer task is running. Without it nothing is deferred, since nothing would end the wait.
+    /// The [`Timer`] task is running. Without that task no wake-up is deferred, since a batch that
+    /// never fills would wait for ever.
     has_timer: bool,
 }
 
 /// Counts a write or a long reply as part of the backlog, until this guard is dropped.
-pub(crate) struct InBacklog<'a>(&'a Batcher);
+pub(crate) struct InBacklog<'a> {
+    batcher: &'a Batcher,
+}
 
 impl Drop for InBacklog<'_> {
     fn drop(&mut self) {
-        let was_last = self.0.backlog.fetch_sub(1, Ordering::SeqCst) == 1;
+        let was_last = self.batcher.backlog.fetch_sub(1, Ordering::SeqCst) == 1;
         if was_last {
-            self.0.flush();
+            self.batcher.flush();
         }
     }
 }
 
 /// The task that flushes at intervals while there is a backlog.
-struct Timer(Weak<Batcher>);
+struct Timer {
+    batcher: Weak<Batcher>,
+}
 
 impl Timer {
     async fn run(self) {
         loop {
             tokio::time::sleep(LONGEST_DELAY).await;
-            match self.0.upgrade() {
+            match self.batcher.upgrade() {
                 Some(batcher) if batcher.has_backlog() => batcher.flush(),
                 _ => return,
             }
@@ -78,7 +84,7 @@ impl Timer {
 /// Stops the batching when the timer task ends for any reason, such as its runtime shutting down.
 impl Drop for Timer {
     fn drop(&mut self) {
-        if let Some(batcher) = self.0.upgrade() {
+        if let Some(batcher) = self.batcher.upgrade() {
             batcher.deferred.lock().has_timer = false;
             batcher.flush();
         }
@@ -91,9 +97,9 @@ impl Batcher {
         self.backlog.fetch_add(1, Ordering::SeqCst);
         let had_timer = std::mem::replace(&mut self.deferred.lock().has_timer, true);
         if !had_timer {
-            tokio::spawn(Timer(Arc::downgrade(self)).run());
+            tokio::spawn(Timer { batcher: Arc::downgrade(self) }.run());
         }
-        InBacklog(self)
+        InBacklog { batcher: self }
     }
 
     fn has_backlog(&self) -> bool {
@@ -168,11 +174,14 @@ impl AsyncRead for Batched {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let Self { stream, batcher, last_reader } = &mut *self;
-        // tokio makes a task yield by waking it when its budget is spent. That wake-up must not be
-        // delayed.
+        // When a task has run for long, tokio pauses it: the read returns `Pending` and wakes the
+        // task at once. That wake-up is not about a reply and must not be delayed, so tokio gets
+        // the task's own waker.
         if !tokio::task::coop::has_budget_remaining() {
             return Pin::new(stream).poll_read(context, buffer);
         }
+        // If another task reads the socket now, the relay of the last reader would wake the wrong
+        // task.
         if last_reader.as_ref().is_some_and(|last| !last.waker.will_wake(context.waker())) {
             *last_reader = None;
         }

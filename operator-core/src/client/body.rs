@@ -1,4 +1,5 @@
-//! Reads the body of a reply, and names the ways in which that fails.
+//! Reads the body of an HTTP reply, and makes the [`Failure`] for a reply that is missing, too
+//! long, cut short or not JSON.
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, LengthLimitError, Limited, combinators::UnsyncBoxBody};
@@ -19,7 +20,8 @@ pub(crate) fn boxed(
     body.map_err(|error| kube::Error::Service(error.into())).boxed_unsync()
 }
 
-/// Makes `guard` live until the body is dropped.
+/// Makes `guard` live until the body is dropped. The transport uses this to count the replies that
+/// are open on a connection.
 pub(crate) fn with_guard(body: ReplyBody, guard: impl Send + 'static) -> ReplyBody {
     body.map_frame(move |frame| {
         // Naming the guard moves it into the closure, which the body owns.

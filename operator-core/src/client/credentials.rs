@@ -11,6 +11,8 @@ pub struct Credentials {
     /// A malformed token is reported when the session logs in, so that the constructors need not
     /// return a `Result`.
     pub(crate) auth: Result<ClientAuth, AuthError>,
+    /// This and the fields below are set by the methods `expires_in`, `server` and
+    /// `certificate_authority`.
     pub(crate) expires: Option<SystemTime>,
     pub(crate) server: Option<String>,
     pub(crate) certificate_authority: Option<Vec<u8>>,
@@ -33,8 +35,8 @@ impl Credentials {
         Self { auth, expires: None, server: None, certificate_authority: None }
     }
 
-    /// Has the handler called again shortly before this much time has passed. Without it, the
-    /// handler is called again only when the server refuses the credentials.
+    /// Says how long the credentials last. The handler is called again shortly before they expire.
+    /// Without this, the handler is called again only when the server refuses the credentials.
     pub fn expires_in(self, life: Duration) -> Self {
         Self { expires: SystemTime::now().checked_add(life), ..self }
     }

@@ -59,7 +59,8 @@ pub async fn other_version(api: &Api, id: &ResourceId) -> Result<Option<String>,
     Ok(None)
 }
 
-/// Whether the server lacks the whole group or version.
+/// Whether the server answered 404. For a request to discovery, that means that the server lacks
+/// the whole group or version.
 fn is_not_found(failure: &Failure) -> bool {
     matches!(failure.policy(), Policy::Rediscover | Policy::Forget)
 }

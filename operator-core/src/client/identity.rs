@@ -10,7 +10,7 @@ use super::{Api, LOG_TARGET, Retried, Verb, auth::AuthError, retry};
 use crate::failure::{Cause, Failure, Policy};
 
 const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-/// A server that has just started may not know service accounts yet.
+/// How many 401s are retried. A server that has just started may not know service accounts yet.
 const TOLERATED_REFUSALS: u32 = 3;
 
 /// The user name that the server takes us for; empty if the reply names no user.
@@ -21,8 +21,11 @@ pub async fn who_am_i(api: &Api) -> Result<String, Failure> {
     Ok(reply["status"]["userInfo"]["username"].as_str().unwrap_or_default().into())
 }
 
-/// Logs the user's name and sends it to `known_as`. This waits for a server that is unavailable.
-/// A server that does not offer the review is no error.
+/// Logs the user's name at start-up, and sends it to `known_as`, from which the webhooks learn to
+/// recognise the operator's own requests. This waits for a server that is unavailable.
+///
+/// It fails if the server refuses or ignores the credentials. A server that does not offer
+/// SelfSubjectReview is no error.
 pub async fn announce(
     api: &Api,
     known_as: &watch::Sender<Option<String>>,

@@ -4,7 +4,8 @@
 //!
 //! 1. [`Api`] gives the operator's own requests their limits, and classifies their failures. A
 //!    handler's kube client skips this layer.
-//! 2. [`Session`] turns writes into a [`DryRun`] under the command `plan`.
+//! 2. [`Session`] is the connection to one server as one user. Under the command `plan`, it turns
+//!    writes into a [`DryRun`].
 //! 3. `renewal.rs` adds the credentials, and renews them from a [`Provider`]. The provider finds
 //!    them with [`auth`], and may run an exec plugin (`plugin.rs`) or ask an issuer (`oidc.rs`).
 //! 4. [`Transport`] picks a connection, which `route.rs`, `proxy.rs` and `tls.rs` have set up.

@@ -57,7 +57,7 @@ fn missing(key: &str) -> AuthError {
 
 impl Oidc {
     /// The kubeconfig's ID token if that is still of use, and otherwise a new token from the
-    /// issuer.
+    /// issuer. `provider.rs` calls this for each login.
     pub(super) async fn credentials(
         &mut self,
         config: &HashMap<String, String>,
@@ -75,8 +75,9 @@ impl Oidc {
         if let Some(id_token) = settings.get("id-token") {
             let id_token = ClientAuth::id_token(id_token)?;
             let is_unexpired = id_token.expires.is_none_or(|expires| expires > SystemTime::now());
-            // A token that was used before is about to expire or was refused. It is used again only
-            // if it was not refused and there is no way to get another.
+            // If the kubeconfig's token is not new, this login has come about because that token is
+            // about to expire or was refused. The token is used again only if it was not refused
+            // and there is no refresh token with which to get another.
             let is_all_we_have = self.refresh_token.is_none() && reason != LoginReason::Refused;
             if is_unexpired && (has_new_tokens || is_all_we_have) {
                 return Ok(id_token);
@@ -136,7 +137,7 @@ impl Oidc {
         };
 
         // Issuers take the client's secret in a header or in the form, and do not reliably say
-        // which.
+        // which. So try the header first, and then the form.
         let mut reply = issuer.ask(&endpoint, Some(grant.with_secret_in_header())).await;
         if reply.is_err() && grant.client_secret.is_some() {
             reply = issuer.ask(&endpoint, Some(grant.with_secret_in_form())).await;

@@ -17,8 +17,13 @@ const FIRST_PAGE_OBJECTS: usize = 20;
 const MOST_PAGE_OBJECTS: usize = 500;
 /// The size that a page should have.
 const TARGET_PAGE_BYTES: usize = 2 << 20;
-/// A page that turns out longer is broken off, and asked for again with fewer objects.
+/// A page that turns out longer than this is broken off, and asked for again with fewer objects.
 const MOST_PAGE_BYTES: usize = 8 << 20;
+/// By how much the number of objects is divided after a page was broken off.
+const SHRINK_FACTOR: usize = 8;
+/// The fewest objects that are asked for after a page has been read. With one object, the next page
+/// would no longer be held to [`MOST_PAGE_BYTES`].
+const FEWEST_PAGE_OBJECTS: usize = 2;
 
 /// Which objects a list or a watch asks for, and how much of each.
 #[derive(Clone, Default)]
@@ -103,7 +108,7 @@ impl Pages {
                     return Ok(Some(page));
                 }
                 Err(failure) if can_shrink && *failure.cause() == Cause::TooLarge => {
-                    self.page_size = (self.page_size / 8).max(1);
+                    self.page_size = (self.page_size / SHRINK_FACTOR).max(1);
                 }
                 Err(failure) => return Err(failure),
             }
@@ -115,7 +120,8 @@ impl Pages {
         let Page { metadata, items } = Page::parse(body).ok_or_else(garbled)?;
         if !items.is_empty() {
             let bytes_per_object = (body.len() / items.len()).max(1);
-            self.page_size = (TARGET_PAGE_BYTES / bytes_per_object).clamp(2, MOST_PAGE_OBJECTS);
+            self.page_size = (TARGET_PAGE_BYTES / bytes_per_object)
+                .clamp(FEWEST_PAGE_OBJECTS, MOST_PAGE_OBJECTS);
         }
         self.next_token = if metadata.next.is_empty() { None } else { Some(metadata.next) };
         self.version = metadata.resource_version;

@@ -23,9 +23,9 @@ use super::auth::{AuthError, ClientAuth, Located, exec};
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// In a terminal, a person may have to answer the plugin.
 const INTERACTIVE_TIMEOUT: Duration = Duration::from_secs(300);
-/// How long to go on reading after the plugin has exited. Waiting for the end of the output would
-/// not do, since a helper process keeps the pipes open.
-const LAST_OUTPUT: Duration = Duration::from_millis(250);
+/// How long to go on reading after the plugin has exited. The output may never end, since a helper
+/// process that the plugin has left running keeps the pipes open.
+const WAIT_FOR_LAST_OUTPUT: Duration = Duration::from_millis(250);
 /// The most bytes that are read from each pipe.
 const OUTPUT_LIMIT: u64 = 1 << 20;
 
@@ -63,8 +63,8 @@ pub(super) async fn run(
 
     let mut output = Output::default();
     let time_limit = if is_interactive { INTERACTIVE_TIMEOUT } else { TIMEOUT };
-    let ended = timeout(time_limit, wait_for_exit(child, &mut output)).await;
-    let why = match ended {
+    let exit = timeout(time_limit, wait_for_exit(child, &mut output)).await;
+    let why = match exit {
         Err(_) => format!("it gave no answer within {}s", time_limit.as_secs()),
         Ok(Err(error)) => error.to_string(),
         Ok(Ok(status)) if !status.success() => status.to_string(),
@@ -96,7 +96,7 @@ async fn wait_for_exit(mut child: Child, output: &mut Output) -> io::Result<Exit
         tokio::select! {
             _ = &mut reading => child.wait().await,
             status = child.wait() => {
-                let _ = timeout(LAST_OUTPUT, reading).await;
+                let _ = timeout(WAIT_FOR_LAST_OUTPUT, reading).await;
                 status
             }
         }

@@ -1,5 +1,5 @@
-//! Gets one set of credentials, from the login handler, the kubeconfig or the pod's service
-//! account. `renewal.rs` decides when.
+//! Gets one set of credentials, from the program's `on::login` handler, the kubeconfig or the pod's
+//! service account. `renewal.rs` decides when.
 //!
 //! The kubeconfig is read again each time, so that a replaced token or CA is picked up. But an edit
 //! of the kubeconfig never moves a running operator to another server.
@@ -42,8 +42,8 @@ pub(super) struct Access {
 /// Knows where the server is, and obtains credentials for it again and again.
 pub struct Provider {
     environment: Environment,
-    /// The cluster and the user that were found. An error does not matter if `login` names a
-    /// server.
+    /// The cluster and the user that were found in the kubeconfig or the pod. Finding none is not
+    /// fatal yet, because the `login` handler may name a server of its own.
     located: Result<Located, AuthError>,
     /// The program's `on::login` handler.
     login: Option<Box<dyn CredentialSource>>,
@@ -161,6 +161,8 @@ impl Provider {
         self.assemble(&cluster, None, authority, credentials)
     }
 
+    /// Puts the connection settings and the credentials together. `authority` is the server's CA
+    /// bundle as PEM, and `user` is needed only for its impersonation settings.
     fn assemble(
         &self,
         cluster: &Cluster,

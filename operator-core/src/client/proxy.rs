@@ -163,7 +163,8 @@ fn entry_covers(entry: &str, host: &str, port: u16) -> bool {
     if let Ok(network) = entry.parse::<IpNet>() {
         return ip_address(host).is_some_and(|address| network.contains(&address));
     }
-    // The colons of a bare IPv6 address set off no port.
+    // An entry may end in `:port`. In a bare IPv6 address such as `::1`, what follows the last
+    // colon is not a port.
     let (listed_host, listed_port) = match entry.rsplit_once(':') {
         Some(host_and_port) if ip_address(entry).is_none() => host_and_port,
         _ => (entry, ""),

@@ -1,4 +1,5 @@
-//! Keeps a session's credentials fresh. To *renew* them is to ask the [`Provider`] again.
+//! Keeps the credentials of a [`Session`](super::Session) fresh, and adds them to each request. To
+//! *renew* them is to ask the [`Provider`] again.
 //!
 //! When a request is sent, the credentials are in one of these states:
 //!
@@ -42,16 +43,18 @@ use crate::{
 };
 
 /// How often credential files are reread, since nothing notifies us when they are replaced.
-const REREAD: Duration = Duration::from_secs(60);
+const REREAD_INTERVAL: Duration = Duration::from_secs(60);
 /// Credentials count as valid for at least this long, so that renewals cannot run in a tight loop.
 const SHORTEST_LIFE: Duration = Duration::from_secs(1);
-/// Credentials are due in the last fifth of their life, but no longer than this before they expire.
-const LONGEST_LEAD: Duration = Duration::from_secs(300);
+/// Credentials become due when a fifth of their life is left, but never earlier than this long
+/// before they expire. A token for one day is thus renewed in its last five minutes.
+const EARLIEST_RENEWAL: Duration = Duration::from_secs(300);
 
-/// The credentials of a session that has logged in itself. Clones share them.
+/// The credentials of a session that logs in by itself, and not through a kube client that the
+/// program has passed in. Clones share the credentials.
 #[derive(Clone)]
 pub(super) struct LoggedIn {
-    current: Arc<RwLock<Arc<Active>>>,
+    current: Arc<RwLock<Arc<ActiveCredentials>>>,
     /// Locked for the whole of a renewal.
     renewer: Arc<Mutex<Renewer>>,
     /// The namespace of the kubeconfig's context, or of the pod.
@@ -63,7 +66,7 @@ pub(super) struct LoggedIn {
 }
 
 /// One set of credentials, and the connections made with them.
-struct Active {
+struct ActiveCredentials {
     transport: Arc<Transport>,
     authorization: Option<HeaderValue>,
     /// When the credentials become due. Both times are by the wall clock, which keeps counting
@@ -87,8 +90,9 @@ struct Renewer {
 /// What came of asking for a renewal.
 enum Renewal {
     /// These credentials have replaced the old credentials.
-    Renewed(Arc<Active>),
-    /// No renewal was made, as while backing off after credentials that the server has refused.
+    Renewed(Arc<ActiveCredentials>),
+    /// No renewal was made. Usually the last renewal gave credentials that the server has refused
+    /// too, and the back-off has not ended.
     Skipped,
     /// The provider has failed, just now or before the back-off.
     Failed(AuthError),
@@ -104,7 +108,8 @@ impl LoggedIn {
     /// Obtains the first credentials.
     pub(super) async fn open(mut provider: Provider) -> Result<Self, AuthError> {
         let batcher = Arc::default();
-        let first = Active::obtain(&mut provider, None, LoginReason::Routine, &batcher).await?;
+        let first =
+            ActiveCredentials::obtain(&mut provider, None, LoginReason::Routine, &batcher).await?;
         Ok(Self {
             current: Arc::new(RwLock::new(Arc::new(first))),
             namespace: provider.namespace().into(),
@@ -128,7 +133,7 @@ impl LoggedIn {
         &self.origin
     }
 
-    /// The number of logins for each value of the metric's label.
+    /// How many logins have succeeded and how many have failed, each with its label in the metrics.
     pub(super) fn logins(&self) -> [(&'static str, u64); 2] {
         [
             ("success", self.logins.succeeded.load(Ordering::Relaxed)),
@@ -162,7 +167,9 @@ impl LoggedIn {
                         sent = renewed.send(replay).await;
                     }
                 }
-                // The provider's error says more than a 401 does. A TLS error speaks for itself.
+                // The server answered 401, and the provider's error tells the user more, such as
+                // why the exec plugin failed. After a failed handshake, the TLS error is returned
+                // instead.
                 Renewal::Failed(why) if sent.is_ok() => {
                     return Err(Failure::new(Cause::Expired, why.0));
                 }
@@ -172,6 +179,7 @@ impl LoggedIn {
         sent.map_err(|error| self.with_advice(error))
     }
 
+    /// The failure of `error`. If the TLS handshake failed, the message also says what to check.
     fn with_advice(&self, error: SendError) -> Failure {
         if !error.is_tls {
             return error.failure;
@@ -181,7 +189,7 @@ impl LoggedIn {
     }
 
     /// Waits for a renewal if the credentials have expired, and starts one if they are due.
-    async fn credentials_to_send(&self) -> Arc<Active> {
+    async fn credentials_to_send(&self) -> Arc<ActiveCredentials> {
         let active = self.current.read().clone();
         if has_passed(active.expires) {
             return match self.renew(active.clone(), LoginReason::Routine).await {
@@ -203,7 +211,7 @@ impl LoggedIn {
     }
 
     /// Waits for credentials that replace `old`.
-    async fn renew(&self, old: Arc<Active>, reason: LoginReason) -> Renewal {
+    async fn renew(&self, old: Arc<ActiveCredentials>, reason: LoginReason) -> Renewal {
         let login = self.clone();
         // A separate task, so that one cancelled caller does not abort the renewal for the others.
         let task = tokio::spawn(async move {
@@ -213,10 +221,12 @@ impl LoggedIn {
         task.await.unwrap_or(Renewal::Skipped)
     }
 
+    /// Replaces `old`, unless that has been done already or the back-off forbids it. The caller has
+    /// locked `renewer`.
     async fn renew_locked(
         &self,
         renewer: &mut Renewer,
-        old: &Arc<Active>,
+        old: &Arc<ActiveCredentials>,
         reason: LoginReason,
     ) -> Renewal {
         let current = self.current.read().clone();
@@ -224,6 +234,7 @@ impl LoggedIn {
             // Another request has renewed the credentials while this request waited for the lock.
             return Renewal::Renewed(current);
         }
+        // The last renewal has turned out well, so the back-off starts again from nothing.
         if old.was_accepted.load(Ordering::Relaxed) && renewer.last_error.is_none() {
             renewer.unsuccessful_renewals = 0;
         }
@@ -235,7 +246,8 @@ impl LoggedIn {
         }
 
         let obtained =
-            Active::obtain(&mut renewer.provider, Some(old), reason, &self.batcher).await;
+            ActiveCredentials::obtain(&mut renewer.provider, Some(old), reason, &self.batcher)
+                .await;
         // Even new credentials count as unsuccessful until the server has accepted them.
         renewer.unsuccessful_renewals = renewer.unsuccessful_renewals.saturating_add(1);
         renewer.last_renewal_at = Some(Instant::now());
@@ -272,7 +284,7 @@ impl Renewer {
     }
 }
 
-impl Active {
+impl ActiveCredentials {
     /// Asks the provider for credentials. The connections of `old` are reused if nothing that
     /// affects a connection has changed, as when only a token is new.
     async fn obtain(
@@ -291,8 +303,8 @@ impl Active {
         let now = SystemTime::now();
         let life = access.expires.map(|expires| remaining_life(expires, now));
         let renew_in = match life {
-            Some(life) => Some(life - (life / 5).min(LONGEST_LEAD)),
-            None if access.from_files => Some(REREAD),
+            Some(life) => Some(life - (life / 5).min(EARLIEST_RENEWAL)),
+            None if access.from_files => Some(REREAD_INTERVAL),
             None => None,
         };
         Ok(Self {
@@ -321,7 +333,7 @@ fn remaining_life(expires: SystemTime, now: SystemTime) -> Duration {
     match expires.duration_since(now) {
         Ok(life) => life.max(SHORTEST_LIFE),
         // New credentials that have already expired suggest a wrong clock, so try them for a while.
-        Err(_) => REREAD,
+        Err(_) => REREAD_INTERVAL,
     }
 }
 

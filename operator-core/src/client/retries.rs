@@ -1,4 +1,5 @@
-//! Repeats a request that start-up cannot do without, until it succeeds or fails for good.
+//! Repeats a request that start-up cannot do without, until it succeeds or fails for good. Examples
+//! are the check of the credentials and the installation of CRDs.
 
 use crate::{backoff::Backoff, failure::Failure};
 

@@ -30,10 +30,14 @@ use super::{
     tls::{ClientCertificate, TlsSettings},
 };
 
+/// The limit for opening a TCP connection.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The time between TCP keep-alive probes, by which the kernel notices a dead connection.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
+/// A connection that no request has used for this long is closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const MOST_IDLE_CONNECTIONS: usize = 64;
+/// The characters that are percent-encoded when a key of `as-user-extra` goes into a header's name.
 const NOT_IN_A_HEADER_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 /// Every setting that affects a connection. A route contains a private key, so it has no `Debug`.
@@ -91,7 +95,8 @@ impl Route {
         Ok(Self { server, proxy, tls, server_name, headers })
     }
 
-    /// Makes an empty pool, which connects when a request needs a connection.
+    /// Makes an empty pool, which connects when a request needs a connection. The pool puts the
+    /// server's address and this route's headers on each request.
     pub(super) fn pool(
         &self,
         batcher: &Arc<Batcher>,
@@ -115,6 +120,8 @@ impl Route {
         let service = ServiceBuilder::new()
             .layer(BaseUriLayer::new(self.server.clone()))
             .service_fn(move |request| http.request(request));
+        // `call` needs `&mut`. The lock is held only to start a request, and not while the request
+        // runs.
         let service = Mutex::new(service);
         let headers = self.headers.clone();
         Ok(Arc::new(move |mut request| {

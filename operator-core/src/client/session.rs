@@ -27,7 +27,7 @@ pub struct Session {
 
 #[derive(Clone)]
 enum Connection {
-    /// We have logged in, and we manage the credentials and the sockets.
+    /// The SDK has logged in, and manages the credentials and the sockets.
     LoggedIn(LoggedIn),
     /// The program has passed in its own client, which manages both.
     Given(Client),
@@ -82,12 +82,14 @@ impl Session {
         self.dry_run_switch.dry_run().is_some()
     }
 
-    /// Replies can be read in batches only from sockets that we have opened.
+    /// What delays replies under load, so that several are read together. `None` for the program's
+    /// own client, whose sockets the SDK cannot reach.
     pub(super) fn batcher(&self) -> Option<&Arc<Batcher>> {
         self.login().map(|login| &login.batcher)
     }
 
-    /// Makes later requests use new connections, if the connections are ours.
+    /// Makes later requests use new connections, unless the program's own client manages the
+    /// connections.
     pub(super) fn reconnect(&self) {
         if let Some(login) = self.login() {
             login.reconnect();

@@ -34,7 +34,7 @@ use x509_cert::{
 
 use super::auth::AuthError;
 
-/// The cryptography of every TLS connection, those of the webhook server too.
+/// The cryptography library that rustls uses, both for the client and for the webhook server.
 #[allow(
     deprecated,
     reason = "ring is what kube is built with here, and it needs no more than a C compiler"
@@ -132,7 +132,8 @@ struct Verifier {
 
 impl Verifier {
     /// Looks for a trusted root that has signed `leaf`. Each root is tried alone, since each has
-    /// its own limit on intermediates. The error is the first that says more than "unknown issuer".
+    /// its own limit on intermediates. If no root fits, the result is the first error that says
+    /// more than "unknown issuer", such as "expired".
     fn verify_chain(
         &self,
         leaf: &ParsedCertificate<'_>,

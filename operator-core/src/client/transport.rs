@@ -25,19 +25,22 @@ use crate::failure::{Cause, Failure};
 
 /// The wait for a reply's headers. The server itself gives up on a request after 60 seconds.
 const HEADERS_TIMEOUT: Duration = Duration::from_secs(70);
-/// API servers allow at least 100 streams on a connection, and a request beyond that would wait for
-/// ever.
+/// The most watches that share one connection. API servers allow at least 100 streams on a
+/// connection. A watch beyond the server's limit would wait for ever, so this stays well below 100.
 const STREAMS_PER_CONNECTION: usize = 64;
-/// When a shared connection dies, each of its watches times out and reconnects. The later watches
-/// must not drop the new connection that the first has made. No request times out sooner than this,
-/// so a younger connection cannot be the connection that went silent.
+/// [`Transport::reconnect`] leaves a shared connection alone if it is younger than this.
+///
+/// When a shared connection dies, each of its watches times out and calls `reconnect`. The first
+/// watch then makes a new connection, which the later watches must not drop. No watch times out
+/// sooner than this, so a younger connection cannot be the connection that went silent.
 const TOO_NEW_TO_BE_DEAD: Duration = Duration::from_secs(10);
 
 /// Why a request got no reply.
 pub struct SendError {
     /// The classified cause.
     pub failure: Failure,
-    /// The handshake failed, so a replaced CA or certificate may help.
+    /// The TLS handshake failed. The CA or the client certificate may have been rotated, so reading
+    /// the credentials again may help.
     pub is_tls: bool,
 }
 
@@ -53,7 +56,8 @@ pub struct Transport {
 
 /// One HTTP/2 connection, if the server offers HTTP/2.
 struct SharedConnection {
-    /// Every open reply has a clone, so the reference count says how many streams are in use.
+    /// Every open reply has a clone of this `Arc`, so the other references count the streams in
+    /// use.
     pool: Pool,
     made_at: Instant,
 }
@@ -131,6 +135,8 @@ impl Transport {
             failure: transport_failure(&error),
             is_tls: is_caused_by_tls(&error),
         })?;
+        // The body keeps the clone of the pool, so that the stream counts as in use until the body
+        // is dropped.
         Ok(match shared {
             Some(pool) => response.map(|body| with_guard(body, pool)),
             None => response,

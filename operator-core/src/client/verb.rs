@@ -7,7 +7,8 @@ use crate::json::{self, json_patch, patch};
 
 pub(super) const JSON_PATCH_TYPE: &str = "application/json-patch+json";
 
-/// What the field manager of `migrate` ends in. The operator's webhooks let those writes pass.
+/// What the field manager of the command `migrate` ends in. The operator's webhooks let those
+/// writes pass.
 pub const MIGRATOR: &str = "-migrate";
 
 /// A kind of write: what it does, under which field manager, and whether the server stores it.
@@ -39,8 +40,9 @@ impl Verb {
     pub const APPLY: Self = Self::new(Action::Apply);
     /// Deletes an object. The body is its `DeleteOptions`.
     pub const DELETE: Self = Self::new(Action::Delete);
-    /// A merge patch under a field manager of its own, so that a later apply does not remove the
-    /// fields that the patch has set.
+    /// A merge patch that annotates or repairs a child, which is an object that a handler has made.
+    /// It has a field manager of its own, so that the operator's next apply of the child does not
+    /// remove the fields that the patch has set.
     pub const AMEND: Self = Self { manager_suffix: "-children", ..Self::MERGE };
     /// A merge patch that only makes the server store the object again.
     pub const MIGRATE: Self = Self { manager_suffix: MIGRATOR, ..Self::MERGE };
@@ -94,7 +96,8 @@ impl Verb {
         match self.action {
             Action::Apply => json::to_yaml_safe(body),
             Action::JsonPatch => json_patch::encode(body),
-            // The server ignores the query of a delete that has a body.
+            // The server ignores the query of a delete that has a body, so `dryRun` goes into the
+            // body.
             Action::Delete if self.is_dry_run => {
                 let mut options = body.clone();
                 patch::merge(&mut options, &json!({"dryRun": ["All"]}));

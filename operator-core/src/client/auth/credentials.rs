@@ -25,7 +25,7 @@ pub(crate) struct ClientAuth {
     pub(crate) authorization: Option<SecretString>,
     /// The certificate and its key, as PEM.
     pub(crate) identity: Option<(Vec<u8>, SecretString)>,
-    /// When they stop working, if that is known.
+    /// When the credentials stop working, if that is known.
     pub(crate) expires: Option<SystemTime>,
 }
 
@@ -62,7 +62,8 @@ impl ClientAuth {
         Ok(Self { identity: client_certificate_of(user)?, ..credentials })
     }
 
-    /// As for kubectl, `tokenFile` comes first, and `token` stands in if that file is of no use.
+    /// As in kubectl, `tokenFile` takes precedence. If that file cannot be read or holds no valid
+    /// token, the user's `token` is used instead.
     fn token_or_password_of(user: &AuthInfo) -> Result<Self, AuthError> {
         if let Some(file) = &user.token_file {
             let from_file = Self::bearer_from_file(file);

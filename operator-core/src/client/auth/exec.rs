@@ -23,9 +23,12 @@ pub(super) const VERSIONS: [&str; 2] =
 
 /// A word of stdout that has at least this length is taken for a secret.
 const SHORTEST_SECRET_WORD: usize = 8;
-/// How many such words are searched for in stderr.
+/// At most this many words of stdout are searched for in stderr.
 const MOST_SECRET_WORDS: usize = 1000;
+/// The most bytes of stderr that an error shows.
 const STDERR_LIMIT: usize = 500;
+/// A word with fewer characters is never hidden for looking like a token.
+const SHORTEST_RANDOM_WORD: usize = 24;
 
 /// The variables of the plugin's `env`, and `KUBERNETES_EXEC_INFO`.
 pub(crate) fn variables(
@@ -141,8 +144,8 @@ pub(crate) fn safe_stderr(
     truncated(&words.join(" "), STDERR_LIMIT)
 }
 
-/// The long words of stdout, the variables and arguments with names such as `--client-secret`, and
-/// the token that the plugin returned last time.
+/// A scrubber that hides the long words of stdout, the values of variables and arguments with names
+/// such as `--client-secret`, and the token that the plugin returned last time.
 fn known_secrets(stdout: &[u8], exec: &ExecConfig, previous_token: Option<&str>) -> Scrubber {
     let mut scrubber = Scrubber::default();
     let stdout = String::from_utf8_lossy(stdout);
@@ -172,7 +175,8 @@ fn known_secrets(stdout: &[u8], exec: &ExecConfig, previous_token: Option<&str>)
     scrubber
 }
 
-/// Hides each word that looks like a token. A long path stays, since its parts are short.
+/// Hides each word that looks like a token. A word is judged by its parts between `/` and `.`, so
+/// that a long path or host name stays readable.
 fn hide_random_words(text: &str) -> String {
     let mut safe = String::new();
     // Each piece is a word with the one character that ends the word.
@@ -192,7 +196,8 @@ fn can_be_in_token(c: char) -> bool {
 }
 
 fn looks_random(part: &str) -> bool {
-    part.len() >= 24 && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
+    part.len() >= SHORTEST_RANDOM_WORD
+        && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
 }
 
 fn names_a_secret(name: &str) -> bool {

@@ -9,6 +9,7 @@ use encoding_rs::UTF_8;
 
 use super::AuthError;
 
+/// Bounds the memory if a path names the wrong file, such as a device that never ends.
 const FILE_LIMIT: u64 = 16 << 20;
 
 /// A text file in UTF-8 or, with a byte order mark, UTF-16, which PowerShell writes.
@@ -43,7 +44,8 @@ pub fn pem(
             let bytes = BASE64_STANDARD.decode(data.split_whitespace().collect::<String>());
             let bytes = bytes
                 .map_err(|_| AuthError(format!("{field}-data is not base64 of a PEM file")))?;
-            (UTF_8.decode(&bytes).0.into_owned(), format!("{field}-data"))
+            let (pem, _encoding, _is_malformed) = UTF_8.decode(&bytes);
+            (pem.into_owned(), format!("{field}-data"))
         }
         (None, Some(file)) => {
             let pem = text(Path::new(file)).map_err(|why| AuthError(format!("{field} {why}")))?;

@@ -32,20 +32,21 @@ struct Entry<'a, T> {
     file: &'a Path,
 }
 
-/// `None` if no file has any configuration; `looked` then lists each place that was tried.
+/// Finds the cluster and the user of the context in use. The result is `None` if no file has any
+/// configuration; `places_tried` then lists each place that was tried.
 pub(super) fn locate(
     environment: &Environment,
-    looked: &mut Vec<String>,
+    places_tried: &mut Vec<String>,
 ) -> Result<Option<Located>, AuthError> {
     let mut files = Vec::new();
-    for Candidate { source, path } in candidates(environment, looked) {
+    for Candidate { source, path } in candidates(environment, places_tried) {
         if !path.exists() {
-            looked.push(format!("{source}: {} does not exist", path.display()));
+            places_tried.push(format!("{source}: {} does not exist", path.display()));
             continue;
         }
         let file = File::read(path)?;
         if file.is_empty() {
-            looked.push(format!("{source}: {} names no cluster", file.path.display()));
+            places_tried.push(format!("{source}: {} names no cluster", file.path.display()));
         } else {
             files.push(file);
         }
@@ -56,8 +57,9 @@ pub(super) fn locate(
     Kubeconfig { files }.locate(environment.context.as_deref()).map(Some)
 }
 
-/// `--kubeconfig` rules out `KUBECONFIG`, which rules out `~/.kube/config`.
-fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<Candidate> {
+/// The paths to try. They come from the first of these that is set: `--kubeconfig`, `KUBECONFIG`,
+/// and the home directory with its `.kube/config`.
+fn candidates(environment: &Environment, places_tried: &mut Vec<String>) -> Vec<Candidate> {
     if let Some(path) = &environment.kubeconfig {
         return vec![Candidate { source: "--kubeconfig", path: path.clone() }];
     }
@@ -65,7 +67,7 @@ fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<Candid
         let paths = std::env::split_paths(list).filter(|path| !path.as_os_str().is_empty());
         return paths.map(|path| Candidate { source: "KUBECONFIG", path }).collect();
     }
-    looked.push("KUBECONFIG: not set".into());
+    places_tried.push("KUBECONFIG: not set".into());
     let Some(home) = &environment.home else { return Vec::new() };
     vec![Candidate { source: "the home directory", path: home.join(".kube").join("config") }]
 }
@@ -79,7 +81,8 @@ impl Kubeconfig {
         let context: Context = self.require("context", context_name)?.value;
         let mut cluster = self.cluster(&context.cluster)?;
 
-        // A missing user is no error yet: a login handler or `kubectl proxy` needs no user.
+        // A missing user is no error yet: the program's `on::login` handler may supply the
+        // credentials, or the server may be `kubectl proxy`, which needs none.
         let mut user_entry = None;
         let user = match context.user {
             None => Err(AuthError("the context names no user".into())),
@@ -107,7 +110,7 @@ impl Kubeconfig {
         names.find(|name| !name.is_empty())
     }
 
-    /// The cluster of this name, checked and with an absolute path.
+    /// The cluster of this name, checked and with an absolute path to its CA file.
     fn cluster(&self, name: &str) -> Result<Cluster, AuthError> {
         let Entry { value: mut cluster, file } = self.require::<Cluster>("cluster", name)?;
         validation::check_cluster(&cluster).map_err(|why| invalid(file, "cluster", name, why))?;
@@ -186,9 +189,11 @@ impl Kubeconfig {
 
 /// Decodes the settings of one entry. The error names the field, and never quotes its value.
 fn decode<T: DeserializeOwned>(settings: &Value) -> Result<T, String> {
-    // An entry without settings is reported by the first setting that turns out to be needed.
+    // An entry with only a name counts as empty. The user then gets an error that names what is
+    // missing, such as the cluster's `server`.
     let mut settings = settings.as_object().cloned().unwrap_or_default();
-    // To kubectl an empty string means unset. A context's `cluster` stays, since it is required.
+    // To kubectl an empty string means unset. An empty `cluster` stays, since a context cannot be
+    // decoded without that field.
     settings.retain(|key, value| value != "" || key == "cluster");
     serde_path_to_error::deserialize(Value::Object(settings)).map_err(|error| {
         let message = error.inner().to_string();

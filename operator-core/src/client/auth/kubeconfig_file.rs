@@ -16,6 +16,7 @@ use crate::json::patch;
 /// The top-level lists of named entries.
 const SECTIONS: [&str; 3] = ["clusters", "contexts", "users"];
 
+/// One kubeconfig file, parsed.
 pub(super) struct File {
     /// The absolute path.
     pub(super) path: PathBuf,
@@ -114,15 +115,15 @@ fn replace(path: &Path, text: &str) -> std::io::Result<()> {
         return Err(std::io::ErrorKind::PermissionDenied.into());
     }
     // The temporary file is private from the start, and is removed if anything fails.
-    let mut next = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-    next.write_all(text.as_bytes())?;
+    let mut replacement = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    replacement.write_all(text.as_bytes())?;
     #[cfg(unix)]
     {
         use std::os::unix::fs::{MetadataExt, fchown};
-        fchown(&next, Some(old.uid()), Some(old.gid()))?;
+        fchown(&replacement, Some(old.uid()), Some(old.gid()))?;
     }
-    next.as_file().set_permissions(old.permissions())?;
-    next.as_file().sync_all()?;
-    next.persist(&path)?;
+    replacement.as_file().set_permissions(old.permissions())?;
+    replacement.as_file().sync_all()?;
+    replacement.persist(&path)?;
     Ok(())
 }

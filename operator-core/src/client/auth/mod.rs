@@ -45,14 +45,14 @@ pub struct Environment {
     pub service_account: PathBuf,
 }
 
-/// A cluster and a user, with paths made absolute.
+/// The cluster and the user that [`Environment::locate`] has found, with paths made absolute.
 #[derive(Clone, Debug)]
 pub(crate) struct Located {
-    /// Where they were found, for messages.
+    /// Where the cluster and the user were found, for messages.
     pub(crate) origin: String,
     /// The context's name; `None` in a pod.
     pub(crate) context: Option<String>,
-    /// The server.
+    /// The server's address and its TLS settings.
     pub(crate) cluster: Cluster,
     /// The default namespace.
     pub(crate) namespace: Option<String>,
@@ -110,8 +110,8 @@ impl Environment {
     /// Finds the cluster. A broken kubeconfig is an error, with no fallback to the in-cluster
     /// settings.
     pub(crate) fn locate(&self) -> Result<Located, AuthError> {
-        let mut looked = Vec::new();
-        if let Some(located) = kubeconfig::locate(self, &mut looked)? {
+        let mut places_tried = Vec::new();
+        if let Some(located) = kubeconfig::locate(self, &mut places_tried)? {
             return Ok(located);
         }
         // A user who has named a kubeconfig or a context does not want the cluster of the pod.
@@ -119,7 +119,7 @@ impl Environment {
             if let Some((host, port)) = &self.service {
                 return Ok(self.in_cluster(host, port));
             }
-            looked.push(
+            places_tried.push(
                 "in-cluster: KUBERNETES_SERVICE_HOST is not set, so this is not a pod".into(),
             );
         }
@@ -127,7 +127,7 @@ impl Environment {
             Some(_) => "Fix that path",
             None => "Set KUBECONFIG, pass --kubeconfig, or run in a pod",
         };
-        Err(AuthError(format!("looked in {}. {advice}", looked.join("; "))))
+        Err(AuthError(format!("looked in {}. {advice}", places_tried.join("; "))))
     }
 
     /// The cluster that this pod runs in, with the pod's service account as the user.

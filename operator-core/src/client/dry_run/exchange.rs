@@ -1,5 +1,6 @@
-//! Sends the requests of a dry run. Each reply is read whole, so that the dry run can look into the
-//! reply before the handler gets it.
+//! Sends the requests that the command `plan` has turned into dry runs, and the reads that go with
+//! them. Each reply is read whole, so that the dry run can look into the reply before the handler
+//! gets it.
 
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header};
@@ -11,7 +12,8 @@ use crate::{
     failure::{Cause, Failure},
 };
 
-/// The session's way to send a request without passing it through the dry run again.
+/// The API server, as the dry run reaches it. [`Session`](crate::client::Session) implements this:
+/// it sends the request without passing it through the dry run a second time.
 pub(in crate::client) trait Server: Sync {
     fn send_as_it_is(
         &self,
@@ -19,6 +21,7 @@ pub(in crate::client) trait Server: Sync {
     ) -> impl Future<Output = Result<Response<ReplyBody>, Failure>> + Send;
 }
 
+/// A reply whose body has been read to its end. Its headers are dropped.
 #[derive(Clone)]
 pub(super) struct WholeReply {
     pub(super) status: StatusCode,
@@ -33,6 +36,8 @@ impl WholeReply {
     }
 }
 
+/// Sends `request` unchanged, and reads the whole reply. A refusal by the server is a reply too,
+/// and not an error.
 pub(super) async fn exchange(
     server: &impl Server,
     request: Request<Body>,

@@ -1,4 +1,5 @@
-//! Turns each write of a session into a server-side dry run, and notes what it would have changed.
+//! Turns each write to the API server into a server-side dry run, and notes what the write would
+//! have changed.
 //!
 //! The command `plan` runs the user's real handlers against a real cluster, and must store nothing.
 //! Every request passes through [`DryRun::send`], including those of a handler's own kube client.
@@ -33,26 +34,28 @@ use crate::{
     redact::{Scrubber, Secrecy, SecretKinds, objects_in},
 };
 
-/// The most writes in flight. A handler's own client has no other limit.
+/// The most dry runs in flight. Writes through a handler's own kube client have no other limit.
 const WRITES_IN_FLIGHT: u32 = 20;
 
 tokio::task_local! {
     /// The trace of the object whose handlers the current task runs.
     static TRACE: Arc<Mutex<Trace>>;
+    /// Who asks for the current task's lists. If this is not set, a handler does.
     static LISTER: Lister;
 }
 
 /// Who asks for a list. That decides whether the secret values in the list count as read.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lister {
-    /// `plan` fills its stores. An object counts as read only once a handler is handed the object.
+    /// `plan` itself lists objects, to fill the operator's cache. An object counts as read only
+    /// once a handler is handed the object.
     Plan,
     /// User code lists objects, and may use any value in them.
     Handler,
 }
 
-/// Turns on the dry run of every session that was opened with a clone of this switch, including
-/// the sessions that are already in use. The switch cannot be turned off again.
+/// Turns on the dry run of every [`Session`](super::Session) that was opened with a clone of this
+/// switch, including the sessions that are already in use. The switch cannot be turned off again.
 #[derive(Clone, Default)]
 pub struct DryRunSwitch(Arc<OnceLock<DryRun>>);
 
@@ -79,7 +82,7 @@ pub struct DryRun {
     /// and from tasks that handlers have spawned. What they have read may reach any handler.
     untraced: Arc<Mutex<Trace>>,
     /// The newest secret values of all traces. One object's handler can put such a value in a
-    /// `State`, where another object's handler finds it.
+    /// shared `State`, where another object's handler finds it.
     recent_secrets: Mutex<Scrubber>,
     /// Which fields of which kinds are secret.
     secret_kinds: Mutex<SecretKinds>,
@@ -114,7 +117,8 @@ impl DryRun {
     pub async fn untraced(&self) -> Trace {
         let _all_permits = self.in_flight.acquire_many(WRITES_IN_FLIGHT).await;
         let mut trace = std::mem::take(&mut *self.untraced.lock());
-        // Nothing says which handler these writes came from, and so which Secrets it had read.
+        // It is not known which handler these writes came from, or which Secrets that handler had
+        // read. So any value in the writes may be secret.
         trace.hides_values = true;
         trace.scrubber.extend(self.recent_secrets.lock().clone());
         trace
@@ -156,7 +160,8 @@ impl DryRun {
         }
     }
 
-    /// Runs `work`, which calls a handler a second time, with the [`Trace`] in its repeating state.
+    /// Runs `work`, which calls a handler a second time to see whether the handler writes something
+    /// else each time, such as a random password. [`Trace`] describes this repeating state.
     pub async fn repeating<T>(work: impl Future<Output = T>) -> T {
         update_object_trace(|trace| trace.phase = Phase::Repeating);
         let output = work.await;
@@ -214,7 +219,8 @@ impl DryRun {
         Ok(outcome.reply.into_response())
     }
 
-    /// Answers 404 for an object that the trace has deleted, and notes the secret values in others.
+    /// Sends a read, and notes the secret values in the object that comes back. If a handler has
+    /// deleted the object earlier in this trace, the server still has it, so the 404 is made here.
     async fn read(
         &self,
         server: &impl Server,
@@ -233,7 +239,8 @@ impl DryRun {
         }
         if target.name.is_none() {
             // A list can be of any length and a watch has no end, so their secret values cannot be
-            // collected.
+            // collected. If a handler gets such a reply, `plan` shows no values for this trace at
+            // all.
             let lister = LISTER.try_with(|lister| *lister).unwrap_or(Lister::Handler);
             if lister == Lister::Handler {
                 trace.lock().hides_values = true;

@@ -1,4 +1,5 @@
-//! The record of what one object's handlers would have done in a real run.
+//! Collects what one object's handlers would have done in a real run. The dry run of the command
+//! `plan` fills a [`Trace`] as the handlers send requests, and `plan` then prints it.
 //!
 //! A handler decides how many requests it makes and how much it reads, so a trace limits the writes
 //! and the secret values that it takes in.
@@ -39,12 +40,13 @@ pub struct Trace {
     pub warnings: BTreeSet<String>,
     /// The secret values in what was handed to the handlers.
     pub scrubber: Scrubber,
-    /// Some secret value may be unknown to `scrubber`, so no value may be shown.
+    /// The handlers may have read a secret value that `scrubber` does not know, as when they have
+    /// listed Secrets. `plan` must then show no values at all.
     pub hides_values: bool,
     /// The objects that a handler wrote differently when it was called again.
     pub varying: Vec<Target>,
     pub(super) phase: Phase,
-    /// The size of the objects with secret fields that were read.
+    /// The total size of the objects that the handlers have read and that have secret fields.
     secret_bytes: usize,
     /// The fingerprints of the objects that `secret_bytes` counts.
     secret_objects: HashSet<u64>,
@@ -130,6 +132,7 @@ impl Trace {
 
     /// The last state of an object, if the latest write to the object has deleted it.
     pub(super) fn deleted(&self, target: &Target) -> Option<Value> {
+        // The second call of a handler must find the object as the first call did.
         if self.phase == Phase::Repeating {
             return None;
         }
@@ -140,8 +143,9 @@ impl Trace {
         }
     }
 
-    /// Counts an object with secret fields. Returns whether its values should be collected, which
-    /// they should if the object is new and there is room. Without room, every value is hidden.
+    /// Counts `json`, an object with secret fields, against [`MOST_SECRET_BYTES`]. Returns whether
+    /// the caller should collect the object's secret values: not if they were collected before, and
+    /// not if the limit is passed. Passing the limit sets `hides_values`.
     pub(super) fn admit_secrets(&mut self, json: &[u8]) -> bool {
         if self.secret_bytes > MOST_SECRET_BYTES {
             return false;

@@ -1,4 +1,5 @@
-//! Sends one write as a dry run, and finds out what the real write would change.
+//! Sends one write as a dry run for the command `plan`, and finds out what the real write would
+//! change.
 //!
 //! The reply to a dry run is the object after the write. Since nothing was stored, a GET that
 //! follows it returns the object before the write.
@@ -60,6 +61,7 @@ impl DryRequest {
         self.was_dry_already
     }
 
+    /// A hash by which the [`Trace`] recognises the same request when a handler is called again.
     pub(super) fn fingerprint(&self) -> u64 {
         fingerprint((&self.head.method, &self.head.uri, &self.body))
     }
@@ -91,6 +93,8 @@ impl DryRequest {
             // The path of a create has no name.
             target.name = object["metadata"]["name"].as_str().map(Into::into);
         }
+        // A handler may delete an object and then create it again. The delete was only a dry run,
+        // so the server would refuse the create, or treat the apply as an update.
         if is_create || self.is_apply() {
             let deleted = trace.lock().deleted(&target);
             if let Some(before) = deleted
@@ -136,7 +140,8 @@ async fn stored_state(server: &impl Server, target: &Target) -> Result<Option<Va
     if reply.status.is_success() { Ok(json::parse(reply.body)) } else { Ok(None) }
 }
 
-/// Tries out the creation of an object that the trace has deleted, and that the server still has.
+/// Tries out the creation of an object that a handler has deleted earlier in the trace. That delete
+/// was a dry run, so the server still has the object.
 ///
 /// The server validates a create before it finds the name taken, so a 409 means that the new object
 /// is valid. The handler gets the reply that it would have got after a real delete.
@@ -155,6 +160,7 @@ async fn create_again(
     if !reply.status.is_success() && reply.status != StatusCode::CONFLICT {
         return Ok(Outcome { reply, write: None });
     }
+    // Make up what the server gives to a new object.
     after["metadata"]["uid"] = format!("{:032x}", fastrand::u128(..)).into();
     after["metadata"]["generation"] = 1.into();
     Ok(Outcome {
