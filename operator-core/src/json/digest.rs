@@ -1,4 +1,5 @@
-//! Short hashes of JSON values, by which the operator tells whether a handler's input has changed.
+//! Short hashes of JSON values, by which the operator tells whether the part of an object that a
+//! handler follows has changed since the handler last ran.
 //!
 //! A value is first written as *canonical* JSON, so that equal values give equal text. The text is
 //! salted with the object's UID and hashed. docs/record.md has the definition.
@@ -54,8 +55,9 @@ impl DigestKey {
         Self(Some(NamedKey { key, name }))
     }
 
-    /// The name by which a record says that its digests were made with this key. `None` if there is
-    /// no secret.
+    /// A name that identifies the key without giving it away. It is stored beside the digests, so
+    /// that the operator can tell when they were made with another key. `None` if there is no
+    /// secret.
     pub fn name(&self) -> Option<&str> {
         self.0.as_ref().map(|named| named.name.as_str())
     }
@@ -86,7 +88,7 @@ impl Digester<'_> {
         self.digest(|out| canonical_members(out, members, canonical))
     }
 
-    /// The same for members that are outlines.
+    /// Like [`Self::of_members`], for values that are [`Outline`]s.
     pub(crate) fn of_outlines<'v>(
         self,
         members: impl Iterator<Item = (&'v str, &'v Outline<'v>)>,
@@ -123,7 +125,8 @@ fn canonical(out: &mut Vec<u8>, value: &Value) {
         }
         Value::Array(items) => canonical_items(out, items, canonical),
         Value::Number(number) if number.is_f64() => {
-            // `as_f64` cannot fail after `is_f64`.
+            // The digests in clusters were made of slightly rounded numbers, so the same rounding
+            // is applied here. `as_f64` cannot fail after `is_f64`.
             let float = as_in_format_1(number.as_f64().unwrap_or_default());
             // Rust prints a float without an exponent, and a whole float without a fraction.
             out.extend_from_slice(float.to_string().as_bytes());

@@ -1,4 +1,4 @@
-//! Writes JSON text with the escapes that its reader needs.
+//! Writes JSON text with the escapes that the API server needs in each kind of request.
 //!
 //! JSON allows several spellings of one string, and the API server does not treat them alike. Each
 //! function here changes only the spelling, never the value.
@@ -45,7 +45,8 @@ fn is_special_in_yaml(character: char) -> bool {
     )
 }
 
-/// `value` as JSON whose strings are spelled as Go's encoder spells them.
+/// `value` as JSON whose strings are spelled as Go's encoder spells them, such as `\u003c` for `<`.
+/// A JSON patch needs this, since the server may compare the value of a `test` as text.
 pub(super) fn to_go_spelling(value: &Value) -> Vec<u8> {
     escape_characters(value.to_string(), is_escaped_by_go).into_bytes()
 }

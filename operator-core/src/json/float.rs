@@ -1,8 +1,9 @@
-//! Reproduces how the first release read floating-point numbers.
+//! Reproduces how the first release of this SDK read floating-point numbers.
 //!
 //! The first release read a number as its digits times a power of ten. That rounds more than once,
-//! so the result can be the float next to the right one. The release then stored digests and
-//! previous values of that reading, in format 1 of the record (see docs/record.md).
+//! so the result can be off by one in its last bit. The release then stored those inexact numbers,
+//! and digests (hashes) of them, in the record: the annotation in which an operator remembers what
+//! it has handled. That is *format 1* in docs/record.md.
 //!
 //! Numbers are read exactly now. If digests used the exact number, an upgrade would see a change in
 //! objects that nobody has edited. So a number gets the old rounding before it is digested.

@@ -1,4 +1,5 @@
-//! An object's JSON text, split into members that are each decoded on first use.
+//! An object's JSON text, split into *members* (a key with its value) that are each decoded on
+//! first use. `Object` is built on this.
 //!
 //! Most of the time the operator reads only an object's name, its version and its status. Compared
 //! with decoding the whole object, this saves 6% of the CPU in the benchmark of
@@ -27,7 +28,7 @@ const USUAL_BODY_MEMBERS: usize = 5;
 /// `metadata`.
 #[derive(Clone, Debug)]
 pub(crate) struct LazyJson {
-    /// Valid UTF-8. It is usually shared with the store.
+    /// Valid UTF-8. It is usually shared with the runtime's cache of objects.
     json: Arc<[u8]>,
     members: SplitObject<LazyMember>,
 }
@@ -48,7 +49,8 @@ impl LazyMember {
     fn locate(json: &str, member: Member<'_>) -> Option<Self> {
         // A key with an escape has been copied, so it has no place in the text.
         let Cow::Borrowed(key) = member.key else { return None };
-        // The caller must learn now whether the object is too deep, and only decoding can tell.
+        // Decoding on first use must not fail, so a member that may nest too deeply is decoded now.
+        // Only decoding can tell for certain.
         let decoded = if json::may_be_too_deep(member.text) {
             OnceLock::from(json::parse_member(member.text)?)
         } else {

@@ -38,11 +38,12 @@ const MAX_DEPTH: u8 = 127;
 /// levels down.
 const MAX_DEPTH_OF_MEMBER: u8 = MAX_DEPTH - 2;
 
-/// The depth that is left for a value inside a record, whose own structure takes five levels.
+/// The depth that is left for a value inside a record, whose own structure takes five levels. The
+/// *record* is the annotation in which an operator stores its progress.
 const MAX_DEPTH_IN_RECORD: u8 = MAX_DEPTH - 5;
 
-/// How every record begins, whatever its format. The record is the annotation in which an operator
-/// stores its progress. By this text, operators recognise each other's records and ignore them.
+/// How every record begins, whatever its format. By this text, operators recognise each other's
+/// records and ignore them.
 pub(crate) const RECORD_SIGNATURE: &str = "{\"v\":";
 
 /// A position in JSON text. Each method reads one value and moves past it, or returns `None` if

@@ -1,13 +1,19 @@
 //! JSON whose maps and lists are split up, and whose scalars stay text.
 //!
-//! Judging a child walks the shape of three documents and reads almost none of their values. An
-//! outline borrows its keys and scalars from the text, so it costs a fraction of a `Value`.
+//! To tell whether a child (an object that a handler made) must be applied again, the operator
+//! compares the desired object, the live object and its `managedFields`. That walks the keys of all
+//! three, and needs almost none of their values decoded. An outline borrows its keys and scalars
+//! from the text, so it costs a fraction of a `Value`.
 
 use std::borrow::Cow;
 
 use serde_json::Value;
 
 use super::{MAX_DEPTH, Reader, patch};
+
+/// Every whole number with this many digits fits an `i64`. A longer number may be decoded as a
+/// float.
+const MOST_EXACT_DIGITS: usize = 18;
 
 /// One JSON value.
 #[derive(Clone, Debug)]
@@ -104,41 +110,48 @@ impl<'a> Outline<'a> {
     }
 }
 
-/// Whether the scalar has no other spelling: it has no escape, no fraction and no exponent.
+/// Whether the scalar is sure to be in its one standard spelling, so that it can be compared and
+/// hashed as text. That is so for a string without escapes, for `true`, `false` and `null`, and for
+/// a number that is only a few digits.
 pub(super) fn is_canonical_scalar(text: &str) -> bool {
     match text.as_bytes() {
         [b'"', ..] => !text.contains('\\'),
         [b't' | b'f' | b'n', ..] => true,
-        digits => digits.len() < 19 && digits.iter().all(u8::is_ascii_digit),
+        digits => digits.len() <= MOST_EXACT_DIGITS && digits.iter().all(u8::is_ascii_digit),
     }
 }
 
 impl<'a> Members<'a> {
+    /// `Ok` with the index of `key`, or `Err` with the index at which `key` would be inserted.
     fn position(&self, key: &str) -> Result<usize, usize> {
         self.0.binary_search_by(|(known, _)| (**known).cmp(key))
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<&Outline<'a>> {
-        Some(&self.0[self.position(key).ok()?].1)
+        let (_, value) = &self.0[self.position(key).ok()?];
+        Some(value)
     }
 
-    /// The member whose key is `prefix` and then `key`, found without building that key.
+    /// The member whose key is `prefix` and then `key`, such as the `f:spec` of `managedFields`. It
+    /// is found without allocating the joined key.
     pub(crate) fn get_prefixed(&self, prefix: &str, key: &str) -> Option<&Outline<'a>> {
         let position = self.0.binary_search_by(|(known, _)| match known.strip_prefix(prefix) {
             Some(rest) => rest.cmp(key),
             None => (**known).cmp(prefix),
         });
-        Some(&self.0[position.ok()?].1)
+        let (_, value) = &self.0[position.ok()?];
+        Some(value)
     }
 
     pub(crate) fn get_mut(&mut self, key: &str) -> Option<&mut Outline<'a>> {
         let position = self.position(key).ok()?;
-        Some(&mut self.0[position].1)
+        let (_, value) = &mut self.0[position];
+        Some(value)
     }
 
     /// Sets a member. If a text has a key twice the later value counts, as in decoding.
     pub(crate) fn insert(&mut self, key: Cow<'a, str>, value: Outline<'a>) {
-        // Most maps are written in order.
+        // The keys of most maps come sorted, so the new member usually belongs at the end.
         if self.0.last().is_none_or(|(last, _)| *last < key) {
             self.0.push((key, value));
             return;
@@ -150,7 +163,8 @@ impl<'a> Members<'a> {
     }
 
     pub(crate) fn remove(&mut self, key: &str) -> Option<Outline<'a>> {
-        Some(self.0.remove(self.position(key).ok()?).1)
+        let (_, value) = self.0.remove(self.position(key).ok()?);
+        Some(value)
     }
 
     /// Takes out the map under `key`. If there is none, the result is empty.

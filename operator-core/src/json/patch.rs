@@ -106,6 +106,8 @@ pub fn between(from: &Value, to: &Value) -> Option<Value> {
 
 /// The part of `patch` that would change `target`; `None` if the patch would change nothing.
 /// `target` is not copied.
+///
+/// For the target `{"a": 1}` and the patch `{"a": 1, "b": 2}`, that is `{"b": 2}`.
 pub fn effective(target: &Value, patch: &Value) -> Option<Value> {
     if let (Value::Object(_), Value::Object(changes)) = (target, patch) {
         return effective_in(|key| target.get(key), changes);
@@ -215,6 +217,7 @@ impl PrunedFields {
             match (sent_leaf, stored_leaf) {
                 // A removal and an empty map set no field.
                 (Value::Null | Value::Object(_), _) => {}
+                // Items can be paired only if the server has stored as many as were sent.
                 (Value::Array(sent), Value::Array(stored)) if sent.len() == stored.len() => {
                     let path = [list_path, keys].concat();
                     for (sent_item, stored_item) in sent.iter().zip(stored) {

@@ -130,8 +130,8 @@ fn read_map<'a>(
     Reader::whole(str::from_utf8(json).ok()?, |reader| reader.map(member))
 }
 
-/// An object whose top level and `metadata` are split into members. The values are still JSON
-/// text, borrowed from the reply.
+/// An object whose top level and `metadata` are split into *members*, each a key with its value.
+/// The values are still JSON text, borrowed from the reply.
 #[derive(Default)]
 pub struct RawObject<'a>(SplitObject<Member<'a>>);
 
@@ -178,7 +178,7 @@ impl<'a> RawObject<'a> {
         finalizers.is_some_and(|finalizers| finalizers.iter().any(|entry| entry == finalizer))
     }
 
-    /// The object's text as the store saves it: without `managedFields`, and with the given
+    /// The object's text as the operator caches it: without `managedFields`, and with the given
     /// `apiVersion` and `kind`, which the items of a list may lack.
     pub fn compact(&self, api_version: &str, kind: &str) -> Vec<u8> {
         /// Two quotes, a colon and a comma.

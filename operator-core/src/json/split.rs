@@ -1,8 +1,8 @@
-//! Splits an object's JSON text into the members of its top level and those of its `metadata`.
+//! Splits an object's JSON text into the [`Member`]s of its top level and those of its `metadata`.
 //!
 //! Those two levels have all that is needed to store and queue an object. The split reads the text
 //! once, and decodes no value. `RawObject` builds on it for text that is borrowed from a reply, and
-//! `LazyJson` for text that is shared with the store.
+//! `LazyJson` for text that is shared with the runtime's cache of objects.
 
 use std::borrow::Cow;
 
