@@ -2,7 +2,8 @@
 //!
 //! An entry lists the fields that one field manager has set, as paths in the API version that the
 //! manager used. Before that version can be removed from a CRD, its entries must be moved to a
-//! version that stays. The API server cannot do that, because it can convert objects but not paths.
+//! version that stays. The API server cannot do that, because it can convert objects but not paths,
+//! so the command `migrate` does.
 //!
 //! So the object is compared in both versions. If `spec.color` is gone and `spec.colour` has
 //! appeared with the same value, the manager of the old field gets the new field. Where the
@@ -89,13 +90,16 @@ fn move_entry(entry: &Value, object: &Value, others: &[Value]) -> Value {
     moved
 }
 
-/// The paths of the fields that only `object` has, and that can only have come from fields which
-/// `entry` manages in `old_object`.
+/// The paths of the fields that the manager of `entry` should get in the new version. Those are the
+/// fields that `object` has and `old_object` lacks, and whose every possible source in `old_object`
+/// is managed by `entry`.
 fn successors<'a>(entry: &Value, old_object: &Value, object: &'a Value) -> Vec<Vec<&'a str>> {
     let removed = fields_only_in(old_object, object);
     let added = fields_only_in(object, old_object);
     let mut successors = Vec::new();
     for field in &added {
+        // A conversion renames nothing in `metadata`, and a field that has a manager keeps that
+        // manager.
         if field.path.first() == Some(&"metadata") || has_manager(object, &field.path) {
             continue;
         }
@@ -150,8 +154,8 @@ fn fields_present_in(value: &Value, field_set: &Value) -> Value {
         };
         let Some(field) = value.get(field_name) else { continue };
         let remaining = fields_present_in(field, subset);
-        // An empty set claims the field itself. A manager that only had fields inside this field,
-        // all of which are gone, must not get that claim.
+        // `"f:backup": {}` says that the manager owns `backup` itself. If the manager only had
+        // `backup.hour`, and `hour` is gone, then `f:backup` must go too and not be left empty.
         let has_become_empty = remaining == json!({}) && remaining != *subset;
         if !has_become_empty {
             present.insert(key.clone(), remaining);

@@ -27,23 +27,26 @@ use crate::{
 /// It has one of two forms, which give the same answers:
 ///
 /// - **Lazy:** it has the JSON text in `lazy`, and `whole` is filled only if [`Self::value`] is
-///   called. This is the usual form of an object from the store.
+///   called. This is the usual form of an object from the runtime's cache.
 /// - **Decoded:** `lazy` is `None`, and `whole` is filled from the start.
 ///
-/// Its *body* is everything at the top level except `metadata`.
+/// Its *body* is everything but `apiVersion`, `kind` and `metadata`, such as the spec and the
+/// status.
 #[derive(Clone, Debug)]
 pub struct Object {
     lazy: Option<LazyJson>,
     whole: OnceLock<Value>,
     /// The body nested too deeply to decode, so this has only the metadata.
     body_missing: bool,
-    // The next three are read from the metadata once, because the planner asks for them often.
+    // The next three are read from the metadata once, because they are needed for every decision
+    // about the object.
     version: Version,
     is_deleting: bool,
     has_annotations: bool,
-    /// The planner's cache of the [user content's](user_content) digest: without the status at
-    /// index 0, and with the status at index 1. The `u64` is a fingerprint of the operator name and
-    /// the digest key that the digest was made with.
+    /// A cache for the digest of the [user content](user_content), by which `planner/input.rs`
+    /// tells whether the object has changed. Index 0 has the digest without the status, and index 1
+    /// with the status. The `u64` is a hash of the operator name and the digest key that the digest
+    /// was made with, so that a digest is not reused under another name or key.
     pub(crate) digests: [OnceLock<(u64, Digest)>; 2],
 }
 

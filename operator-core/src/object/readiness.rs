@@ -1,4 +1,9 @@
-//! Whether an object has reached the state that its spec asks for. The rules are those of kstatus.
+//! Whether an object has reached the state that its spec asks for. Handlers use this to wait for
+//! the objects that they have made, such as a Deployment.
+//!
+//! The rules are those of kstatus, the library by which Flux and Helm answer the same question.
+//! `check_object` applies the rules for all kinds, and then calls the function for the object's own
+//! kind. The first rule that the object fails gives the answer.
 
 use std::time::{Duration, SystemTime};
 
@@ -23,21 +28,24 @@ const SCHEDULING_TIME: Duration = Duration::from_secs(15);
 pub enum Readiness {
     /// The object has reached that state.
     Ready,
-    /// Not yet, for this reason.
+    /// The object has not reached that state yet, for this reason.
     InProgress(String),
-    /// It will not without a change, for this reason.
+    /// The object will not reach that state unless something is changed, for this reason.
     Failed(String),
 }
 
 /// The outcome of one rule: `Ok` if the object passes, and otherwise why the object is not ready.
 /// So `?` stops at the first rule that the object fails.
-type Rule = Result<(), Readiness>;
+type Verdict = Result<(), Readiness>;
 
 impl Readiness {
     /// Judges an object of any kind by its `apiVersion`, `kind` and status.
     pub fn of(object: &impl Serialize) -> Self {
         let object = serde_json::to_value(object).unwrap_or_default();
-        judge(&object).err().unwrap_or(Self::Ready)
+        match check_object(&object) {
+            Ok(()) => Self::Ready,
+            Err(not_ready) => not_ready,
+        }
     }
 
     /// Whether it is [`Ready`](Self::Ready).
@@ -46,14 +54,16 @@ impl Readiness {
     }
 }
 
-fn judge(object: &Value) -> Rule {
-    let (spec, status) = (&object["spec"], &object["status"]);
+fn check_object(object: &Value) -> Verdict {
+    let spec = &object["spec"];
+    let status = &object["status"];
     require(object["metadata"]["deletionTimestamp"].is_null(), "it is being deleted")?;
     require(is_current(status, object), "its controller has not seen its latest change")?;
     if let Some(reconciling) = condition(status, "Reconciling", "True") {
-        return Err(Readiness::InProgress(cause(reconciling)));
+        return Err(Readiness::InProgress(reason_and_message(reconciling)));
     }
-    fail_on(condition(status, "Stalled", "True"))?;
+    fail_if_present(condition(status, "Stalled", "True"))?;
+    // The core group's `apiVersion` is only `v1`.
     let group = text(&object["apiVersion"]).split_once('/').map_or("", |(group, _)| group);
     match (group, text(&object["kind"])) {
         ("apps", "Deployment") => deployment(spec, status),
@@ -62,22 +72,27 @@ fn judge(object: &Value) -> Rule {
         ("apps", "ReplicaSet") => replica_set(spec, status),
         ("batch", "Job") => job(status),
         ("", "Pod") => pod(object),
-        ("", "PersistentVolumeClaim") => claim(object),
+        ("", "PersistentVolumeClaim") => volume_claim(object),
         ("", "Service") => require(
             spec["type"] != "LoadBalancer" || !text(&spec["clusterIP"]).is_empty(),
             "it has no cluster IP",
         ),
         ("apiextensions.k8s.io", "CustomResourceDefinition") => crd(status),
         _ => {
+            // The group alone decides whether a resource is built in, so no plural is needed.
             let is_built_in = object["kind"].is_string() && BuiltIn::of(group, "").is_some();
             ready_condition(object, is_built_in)
         }
     }
 }
 
-fn deployment(spec: &Value, status: &Value) -> Rule {
+fn deployment(spec: &Value, status: &Value) -> Verdict {
     let progressing = conditions(status).find(|found| found["type"] == "Progressing");
-    fail_on(progressing.filter(|found| found["reason"] == "ProgressDeadlineExceeded"))?;
+    if let Some(progressing) = progressing
+        && progressing["reason"] == "ProgressDeadlineExceeded"
+    {
+        return Err(failed(progressing));
+    }
     replicas(
         spec,
         status,
@@ -88,7 +103,8 @@ fn deployment(spec: &Value, status: &Value) -> Rule {
             ("readyReplicas", "are ready"),
         ],
     )?;
-    // Without a deadline, the controller keeps no `Progressing` condition.
+    // A deadline of `i32::MAX` means none. The controller then sets no `Progressing` condition, so
+    // there is none to wait for.
     let has_deadline = spec["progressDeadlineSeconds"]
         .as_i64()
         .is_some_and(|seconds| seconds != i64::from(i32::MAX));
@@ -99,14 +115,15 @@ fn deployment(spec: &Value, status: &Value) -> Rule {
     require(condition(status, "Available", "True").is_some(), "it is not available")
 }
 
-fn stateful_set(spec: &Value, status: &Value) -> Rule {
+fn stateful_set(spec: &Value, status: &Value) -> Verdict {
     let strategy = &spec["updateStrategy"];
     replicas(spec, status, &[("replicas", "exist"), ("readyReplicas", "are ready")])?;
-    // Its controller updates no pod, so there is no rollout to wait for.
+    // With `OnDelete` the controller replaces no pod by itself, so there is no rollout to wait for.
     if strategy["type"] == "OnDelete" {
         return Ok(());
     }
     let wanted = spec["replicas"].as_i64().unwrap_or(1);
+    // With a partition, the pods whose ordinals are below the partition stay on the old revision.
     if let Some(partition) = strategy["rollingUpdate"]["partition"].as_i64() {
         return at_least(
             status,
@@ -122,7 +139,7 @@ fn stateful_set(spec: &Value, status: &Value) -> Rule {
     )
 }
 
-fn daemon_set(status: &Value) -> Rule {
+fn daemon_set(status: &Value) -> Verdict {
     let is_seen = status["observedGeneration"].is_i64();
     require(
         is_seen && status["desiredNumberScheduled"].is_i64(),
@@ -135,9 +152,9 @@ fn daemon_set(status: &Value) -> Rule {
     at_least(status, "numberReady", wanted, "are ready")
 }
 
-fn replica_set(spec: &Value, status: &Value) -> Rule {
+fn replica_set(spec: &Value, status: &Value) -> Verdict {
     if let Some(failure) = condition(status, "ReplicaFailure", "True") {
-        return Err(Readiness::InProgress(cause(failure)));
+        return Err(Readiness::InProgress(reason_and_message(failure)));
     }
     replicas(
         spec,
@@ -150,24 +167,26 @@ fn replica_set(spec: &Value, status: &Value) -> Rule {
     )
 }
 
-fn job(status: &Value) -> Rule {
-    fail_on(condition(status, "Failed", "True"))?;
+fn job(status: &Value) -> Verdict {
+    fail_if_present(condition(status, "Failed", "True"))?;
     require(condition(status, "Suspended", "True").is_none(), "it is suspended")?;
     require(condition(status, "Complete", "True").is_some(), "it has not completed")
 }
 
-fn pod(object: &Value) -> Rule {
+fn pod(object: &Value) -> Verdict {
     let status = &object["status"];
     match text(&status["phase"]) {
         "Succeeded" => Ok(()),
-        "Failed" => Err(Readiness::Failed(format!("it has ended: {}", cause(status)))),
+        "Failed" => Err(Readiness::Failed(format!("it has ended: {}", reason_and_message(status)))),
         "Running" if condition(status, "Ready", "True").is_some() => Ok(()),
         "Running" => Err(unready_running_pod(status)),
         _ => {
             // A young pod may be waiting for a node that an autoscaler is adding.
-            if age(object).is_some_and(|age| age > SCHEDULING_TIME) {
-                let unscheduled = condition(status, "PodScheduled", "False");
-                fail_on(unscheduled.filter(|found| found["reason"] == "Unschedulable"))?;
+            if age(object).is_some_and(|age| age > SCHEDULING_TIME)
+                && let Some(unscheduled) = condition(status, "PodScheduled", "False")
+                && unscheduled["reason"] == "Unschedulable"
+            {
+                return Err(failed(unscheduled));
             }
             Err(Readiness::InProgress("it is pending".into()))
         }
@@ -190,9 +209,11 @@ fn age(object: &Value) -> Option<Duration> {
     SystemTime::from(created).elapsed().ok()
 }
 
-fn claim(object: &Value) -> Rule {
+fn volume_claim(object: &Value) -> Verdict {
     let status = &object["status"];
-    // The controller adds this annotation when it asks for a volume.
+    // The controller adds this annotation when it asks for a volume. Without the annotation, the
+    // claim may be waiting for its first pod, and a handler that waits for the claim before it
+    // makes that pod would wait for ever.
     let provisioner =
         &object["metadata"]["annotations"]["volume.kubernetes.io/storage-provisioner"];
     let why = if status["phase"] == "Lost" || provisioner.is_string() {
@@ -204,62 +225,83 @@ fn claim(object: &Value) -> Rule {
     require(status["phase"] == "Bound", why)
 }
 
-fn crd(status: &Value) -> Rule {
-    fail_on(condition(status, "NamesAccepted", "False"))?;
-    fail_on(
-        condition(status, "Established", "False").filter(|found| found["reason"] != "Installing"),
-    )?;
+fn crd(status: &Value) -> Verdict {
+    fail_if_present(condition(status, "NamesAccepted", "False"))?;
+    // A new CRD is `Installing` for a moment, which is no failure.
+    if let Some(unestablished) = condition(status, "Established", "False")
+        && unestablished["reason"] != "Installing"
+    {
+        return Err(failed(unestablished));
+    }
     require(condition(status, "Established", "True").is_some(), "it is not established")
 }
 
-/// Most built-in kinds have no such condition, and are ready by existing. A custom resource without
-/// one is ready once its controller says that it has seen the current generation.
-fn ready_condition(object: &Value, is_built_in: bool) -> Rule {
+/// The rule for all other kinds: the `Ready` condition must be true. Most built-in kinds have no
+/// such condition, and are ready as soon as they exist. A custom resource without that condition is
+/// ready once its controller says that it has seen the current generation.
+fn ready_condition(object: &Value, is_built_in: bool) -> Verdict {
     let Some(ready) = conditions(&object["status"]).find(|found| found["type"] == "Ready") else {
         let is_observed = object["status"]["observedGeneration"].is_i64();
         return require(is_built_in || is_observed, "it has no Ready condition");
     };
     require(is_current(ready, object), "its Ready condition is about an earlier generation")?;
-    require(ready["status"] == "True", &cause(ready))
+    require(ready["status"] == "True", &reason_and_message(ready))
 }
 
-/// The counts in `status` must reach `spec.replicas`, and no pod may be left over.
-fn replicas(spec: &Value, status: &Value, counts: &[(&str, &str)]) -> Rule {
+/// Each of `counts` must reach `spec.replicas`, and no pod may be left over. A count is given as
+/// its field in `status` and its words for the message, such as `("readyReplicas", "are ready")`.
+fn replicas(spec: &Value, status: &Value, counts: &[(&str, &str)]) -> Verdict {
     let wanted = spec["replicas"].as_i64().unwrap_or(1);
-    counts.iter().try_for_each(|(field, state)| at_least(status, field, wanted, state))?;
+    for (field, state) in counts {
+        at_least(status, field, wanted, state)?;
+    }
     let existing = status["replicas"].as_i64().unwrap_or(0);
     require(existing <= wanted, "old pods are still terminating")
 }
 
-fn at_least(status: &Value, field: &str, wanted: i64, state: &str) -> Rule {
+/// The number in `field` must reach `wanted`. `state` ends the message: "1 of 3 pods are ready".
+fn at_least(status: &Value, field: &str, wanted: i64, state: &str) -> Verdict {
     let count = status[field].as_i64().unwrap_or(0);
     require(count >= wanted, &format!("{count} of {wanted} pods {state}"))
 }
 
-/// Whether the `observedGeneration` in `part`, if it has one, is the object's generation.
+/// Whether the `observedGeneration` in `part`, which is the status or a condition, is the object's
+/// generation. It counts as current if either number is missing.
 fn is_current(part: &Value, object: &Value) -> bool {
-    let generations =
-        part["observedGeneration"].as_i64().zip(object["metadata"]["generation"].as_i64());
-    generations.is_none_or(|(observed, current)| observed == current)
+    match (part["observedGeneration"].as_i64(), object["metadata"]["generation"].as_i64()) {
+        (Some(observed), Some(current)) => observed == current,
+        _ => true,
+    }
 }
 
-fn require(holds: bool, otherwise: &str) -> Rule {
+/// Unless `holds`, the object is in progress, with `otherwise` as the reason.
+fn require(holds: bool, otherwise: &str) -> Verdict {
     if holds { Ok(()) } else { Err(Readiness::InProgress(otherwise.into())) }
 }
 
-fn fail_on(condition: Option<&Value>) -> Rule {
-    condition.map_or(Ok(()), |condition| Err(Readiness::Failed(cause(condition))))
+/// If the object has this condition, the object has failed.
+fn fail_if_present(condition: Option<&Value>) -> Verdict {
+    match condition {
+        Some(condition) => Err(failed(condition)),
+        None => Ok(()),
+    }
+}
+
+fn failed(condition: &Value) -> Readiness {
+    Readiness::Failed(reason_and_message(condition))
 }
 
 fn conditions(status: &Value) -> impl Iterator<Item = &Value> {
     status["conditions"].as_array().into_iter().flatten()
 }
 
+/// The condition whose `type` is `kind`, if its `status` is `value`.
 fn condition<'a>(status: &'a Value, kind: &str, value: &str) -> Option<&'a Value> {
     conditions(status).find(|found| found["type"] == kind && found["status"] == value)
 }
 
-fn cause(condition: &Value) -> String {
+/// `reason: message` of a condition, or of a pod's status, which has the same two fields.
+fn reason_and_message(condition: &Value) -> String {
     let parts: Vec<_> = ["reason", "message"]
         .iter()
         .map(|key| text(&condition[key]))

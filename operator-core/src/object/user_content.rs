@@ -28,30 +28,30 @@ const NOT_USER_CONTENT: [&str; 4] = ["apiVersion", "kind", "metadata", "status"]
 
 /// Some of an object's top-level values, sorted by key. They are borrowed from the object, except
 /// for `metadata`, which is rebuilt with only the labels and the user's annotations.
-pub type View<'a> = BTreeMap<&'a str, Cow<'a, Value>>;
+pub type Content<'a> = BTreeMap<&'a str, Cow<'a, Value>>;
 
-/// A view as one JSON map.
-pub fn to_value(view: View<'_>) -> Value {
-    view.into_iter().map(|(key, value)| (key, value.into_owned())).collect()
+/// The content as one JSON map.
+pub fn to_value(content: Content<'_>) -> Value {
+    content.into_iter().map(|(key, value)| (key, value.into_owned())).collect()
 }
 
 impl Object {
     /// The user content.
-    pub fn user_content(&self) -> View<'_> {
-        self.view(None)
+    pub fn user_content(&self) -> Content<'_> {
+        self.collect_content(None)
     }
 
     /// The user content as `operator` sees it: without the annotation that pauses this operator,
     /// and without this operator's record even if the record is too damaged to be recognised.
-    pub fn user_content_for(&self, operator: &OperatorName) -> View<'_> {
-        self.view(Some(operator))
+    pub fn user_content_for(&self, operator: &OperatorName) -> Content<'_> {
+        self.collect_content(Some(operator))
     }
 
     /// The user content and the status, which together are what a reconcile handler follows.
-    pub fn user_content_and_status(&self) -> View<'_> {
-        let mut view = self.user_content();
-        self.add_status_to(&mut view);
-        view
+    pub fn user_content_and_status(&self) -> Content<'_> {
+        let mut content = self.user_content();
+        self.add_status_to(&mut content);
+        content
     }
 
     /// Whether the two objects have the same [user content and
@@ -68,11 +68,11 @@ impl Object {
         operator: &OperatorName,
         with_status: bool,
     ) -> Digest {
-        let mut view = self.user_content_for(operator);
+        let mut content = self.user_content_for(operator);
         if with_status {
-            self.add_status_to(&mut view);
+            self.add_status_to(&mut content);
         }
-        digester.of_members(view.iter().map(|(key, value)| (*key, value.as_ref())))
+        digester.of_members(content.iter().map(|(key, value)| (*key, value.as_ref())))
     }
 
     /// The value at `path`, for a handler that follows one field. Under `metadata`, whatever the
@@ -101,24 +101,24 @@ impl Object {
     }
 
     /// The user content. If `operator` is given, its own annotations are left out too.
-    fn view(&self, operator: Option<&OperatorName>) -> View<'_> {
-        let mut view = View::new();
+    fn collect_content(&self, operator: Option<&OperatorName>) -> Content<'_> {
+        let mut content = Content::new();
         for key in self.keys() {
             if !NOT_USER_CONTENT.contains(&key)
                 && let Some(part) = self.part(key)
             {
-                view.insert(key, Cow::Borrowed(part));
+                content.insert(key, Cow::Borrowed(part));
             }
         }
         if let Some(metadata) = self.user_metadata(operator) {
-            view.insert("metadata", Cow::Owned(metadata));
+            content.insert("metadata", Cow::Owned(metadata));
         }
-        view
+        content
     }
 
-    fn add_status_to<'a>(&'a self, view: &mut View<'a>) {
+    fn add_status_to<'a>(&'a self, content: &mut Content<'a>) {
         if let Some(status) = self.part("status") {
-            view.insert("status", Cow::Borrowed(status));
+            content.insert("status", Cow::Borrowed(status));
         }
     }
 

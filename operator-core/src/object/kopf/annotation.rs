@@ -1,6 +1,8 @@
 //! How kopf names its annotations, and how to recognise those of any kopf operator.
 //!
-//! This mirrors kopf's own rules. The parent module lists the annotations and what they mean.
+//! kopf is the Python operator framework, and this file mirrors its rules. kopf stores the
+//! *diff-base*, which is the object as kopf last handled it, and the *progress* of each handler in
+//! an unfinished change. An operator that replaces a kopf operator reads both.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 
@@ -37,8 +39,9 @@ impl Annotation<'_> {
 
     /// Whether this annotation of `object` looks like some kopf operator's.
     ///
-    /// The digests that are stored in clusters leave such annotations out, so this rule must never
-    /// change.
+    /// Such annotations are left out of the digests by which an operator notices that an object has
+    /// changed. Those digests are stored in clusters, so this rule must never change: an upgrade
+    /// would run update handlers for objects that nobody has edited.
     pub(crate) fn is_kopfs(self, object: &Object) -> bool {
         if self.prefix == DEFAULT_PREFIX || [MARKER, DIFF_BASE, TOUCH].contains(&self.name) {
             return true;
@@ -46,7 +49,8 @@ impl Annotation<'_> {
         if !self.is_progress() && !self.looks_like_diff_base() {
             return false;
         }
-        // kopf sets no marker under a prefix that begins with its own name.
+        // The value looks like kopf's, but a user could have written it. It counts only if the
+        // prefix has kopf's marker, or begins with `kopf.`, where kopf sets no marker.
         self.prefix.starts_with("kopf.") || has_marker(object, self.prefix)
     }
 

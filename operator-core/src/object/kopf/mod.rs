@@ -11,8 +11,9 @@
 //! | `<prefix>/kopf-managed` | The *marker*, which says that the prefix is an operator's |
 //! | `<prefix>/touch-dummy` | Written only to cause a watch event |
 //!
-//! Several kopf operators can share an object, each with its own prefix. [`Marks`] finds those of
-//! one operator, and never takes a user's annotation or another operator's for one of them.
+//! Several kopf operators can share an object, each with its own prefix. [`Marks`] finds the marks
+//! of one kopf operator, and never mistakes a user's annotation or another operator's for such a
+//! mark.
 
 mod annotation;
 mod names;

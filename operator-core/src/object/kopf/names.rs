@@ -1,4 +1,6 @@
-//! How a user tells the SDK which settings their kopf operator had.
+//! How a user tells the SDK which settings their kopf operator had. kopf is the Python operator
+//! framework, and an operator that replaces a kopf operator carries on from the state that kopf has
+//! left in each object's annotations.
 //!
 //! The names are checked, and kopf's defaults are filled in, by `Marks::new`.
 
@@ -28,8 +30,9 @@ impl Kopf {
 
     /// Says that `prefix` belongs to another kopf operator. Call this once for each such operator.
     ///
-    /// An object that has kopf's state only under unknown prefixes is held until a person acts,
-    /// because one of those prefixes may be yours.
+    /// If an object has kopf's state only under prefixes that you have not named, no handler runs
+    /// for it until a person acts. One of those prefixes may be your old operator's, and treating
+    /// the object as new would run its create handlers again.
     pub fn other_operator(mut self, prefix: impl Into<String>) -> Self {
         self.others.push(prefix.into());
         self

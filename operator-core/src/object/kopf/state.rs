@@ -1,4 +1,5 @@
-//! Works out how far kopf had got with an object.
+//! Works out how far kopf, the Python operator framework, had got with an object. An operator that
+//! replaces a kopf operator carries on from there.
 //!
 //! kopf stores the *diff-base*, which is the object as kopf last handled it, and the *progress* of
 //! each handler in an unfinished change. Both are in annotations, or in `status.kopf`.
@@ -98,12 +99,14 @@ impl Marks {
             return Ok(Some(KopfState { handled: Some(handled), progress, suffix }));
         }
 
-        // kopf writes the diff-base when the creation is finished. Without one, kopf must have been
-        // in the middle of the creation, or must never have seen the object.
+        // kopf writes the diff-base when the creation is finished. Without a diff-base, kopf must
+        // have been in the middle of the creation, or must never have seen the object.
         let mut purposes = progress.values().filter_map(|state| state.purpose.as_deref());
         if purposes.any(|purpose| purpose != "create") {
             return Err(format!("kopf was past its creation, but there is no {diff_base_key}"));
         }
+        // The diff-base may only seem to be missing, because the user has given the wrong key or
+        // prefix.
         if let Some(Annotation { prefix, name, .. }) = self.unexplained_annotation(object, suffix) {
             if prefix == self.prefix {
                 return Err(format!(
@@ -124,7 +127,8 @@ impl Marks {
         Ok(Some(KopfState { handled: None, progress, suffix }))
     }
 
-    /// An annotation takes the place of the same handler's progress from the status.
+    /// Adds the progress that is in annotations. If `progress` has an entry for the same handler
+    /// from the status, the annotation wins.
     fn add_progress_in_annotations(
         &self,
         object: &Object,
@@ -183,7 +187,8 @@ impl Marks {
         if diff_base["metadata"].is_object() {
             patch::merge(&mut metadata, &diff_base["metadata"]);
         }
-        // Digests are salted with the UID, so the diff-base must not bring another UID.
+        // The result is compared with the present object by their digests, which include the UID.
+        // So a UID in the diff-base must not replace the object's own.
         patch::merge(&mut metadata, &json!({"uid": object.uid()}));
 
         let mut handled = diff_base.clone();
