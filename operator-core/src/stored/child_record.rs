@@ -1,7 +1,11 @@
-//! What a parent's record says about its children. docs/record.md has the format.
+//! The part of a parent's record that is about its children. docs/record.md has the format.
 //!
-//! A child's own mark says whose it is. The record has what no child can say: where children are,
-//! and what must be known while a child is missing.
+//! A *child* is an object that a handler has made for its own object, the *parent*. The *record* is
+//! the annotation on the parent in which the operator stores its progress.
+//!
+//! Each child has an annotation that names its parent. The record has only what cannot be read from
+//! the children: in which namespaces to look for them, and what must be remembered while a child
+//! does not exist. The runtime's `Children` changes it through [`ChildRecordChange`]s.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,35 +18,45 @@ use serde_json::Value;
 /// Stands for every namespace, when there are too many to list.
 const ANY_NAMESPACE: &str = "*";
 
-/// The most bytes that the list of namespaces takes in a record, and that the notes take.
+/// The limit in bytes on the list of namespaces, and separately on the notes. Kubernetes limits the
+/// size of an object's annotations.
 const SIZE_LIMIT: usize = 16 * 1024;
 
 /// What a parent's record says about its children.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ChildRecord {
-    /// The UID of the object that the record was copied from, as by a restore.
+    /// The UID of the object that the record was copied from. A parent that is restored from a
+    /// backup has a new UID, while its children still name this old UID.
     pub copied_from: Option<String>,
     /// The namespaces other than its own in which the parent has children; `""` stands for cluster
-    /// scope. `None` if it never had any, or if a release wrote the record that did not store them.
+    /// scope. `None` if the parent never had such children, or if the record was written by a
+    /// release that did not store the namespaces.
     pub namespaces: Option<Arc<BTreeSet<String>>>,
-    /// `None` if there never were any.
+    /// `None` if there never were any notes.
     pub notes: Option<Arc<ChildNotes>>,
 }
 
-/// Notes on single children, each named like `secrets/shop/orders`.
+/// Notes on single children. A child is named like `secrets/orders` if it is in its parent's
+/// namespace, and like `secrets/shop/orders` in another namespace.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ChildNotes {
-    /// The children that `keeping().ensure` has returned. Data may depend on their content.
+    /// The children that `keeping().ensure` has returned. Such a child, like a Secret with a
+    /// generated password, cannot just be made again: a database may depend on that password.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub ensured: BTreeSet<String>,
-    /// Such children that were later found deleted. `retry` empties this, and they are made anew.
+    /// The children that were in `ensured`, and were later found deleted. They are not made again
+    /// until a person runs the command `retry`, which empties this set.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub missing: BTreeSet<String>,
-    /// For a child that is being replaced: the fields that its successor takes over.
+    /// For each child that is being deleted and created again, the fields that the new child takes
+    /// over from the old child. They are stored here so that a crash between the two requests does
+    /// not lose them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub carried: BTreeMap<String, Value>,
-    /// The parent has its witness: an object beside it that shows `--cascade=orphan`.
+    /// The parent's *witness* has been created: a small object in the parent's namespace that the
+    /// parent owns. If the witness loses its owner reference, the parent was deleted with
+    /// `--cascade=orphan`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub witness: bool,
 }
@@ -54,27 +68,29 @@ pub enum ChildRecordChange {
     AddNamespaces {
         /// As in [`ChildRecord::namespaces`].
         namespaces: BTreeSet<String>,
-        /// Some of them will have no owner reference, so the operator must delete them itself.
+        /// Some of the children will have no owner reference, so the operator must delete them
+        /// itself.
         needs_sweep: bool,
     },
     /// These namespaces have no children any more.
     RemoveNamespaces(BTreeSet<String>),
-    /// See [`ChildNotes::ensured`].
+    /// Moves this child to [`ChildNotes::ensured`].
     Ensured(String),
-    /// See [`ChildNotes::missing`].
+    /// Moves this child to [`ChildNotes::missing`].
     Missing(String),
-    /// See [`ChildNotes::carried`].
+    /// This child is about to be replaced: stores these fields in [`ChildNotes::carried`].
     Carry(String, Value),
-    /// The successor has what was carried.
+    /// The new child of this name has the carried fields, so they need not be stored any longer.
     CarriedOver(String),
-    /// The handler has deleted or released this child, so no note on it holds.
+    /// The handler has deleted or released this child, so all notes on the child are dropped.
     Removed(String),
-    /// See [`ChildNotes::witness`].
+    /// Sets [`ChildNotes::witness`].
     Witness,
 }
 
 impl ChildRecord {
-    /// Whether the parent has children there. `None` is cluster scope.
+    /// Whether the record says that the parent may have children in `namespace`. `None` is cluster
+    /// scope.
     pub fn names(&self, namespace: Option<&str>) -> bool {
         let Some(known) = &self.namespaces else { return false };
         known.contains(namespace.unwrap_or_default()) || known.contains(ANY_NAMESPACE)
@@ -158,7 +174,8 @@ impl ChildRecord {
 
 impl ChildNotes {
     /// The notes that still hold for a parent that was restored from a backup. Its volumes may have
-    /// come back without the passwords that they depend on.
+    /// come back without the Secrets whose passwords they depend on. So every child that was ever
+    /// ensured stays ensured, and is not silently made again with a new password.
     pub(crate) fn after_restore(&self) -> Self {
         let ensured = self.ensured.union(&self.missing).cloned().collect();
         Self { ensured, ..Self::default() }

@@ -1,4 +1,9 @@
-//! The mark: the annotation on a child that says who made it, for which parent, and from what.
+//! The mark: the annotation `<operator name>/parent` on a child.
+//!
+//! A *child* is an object that a handler has made for its own object, the *parent*. The mark says
+//! which handler made the child, for which parent, and from which *desired object*: the object that
+//! the handler passed to `Children`. The operator reads the mark to decide whether it may update or
+//! delete the child.
 //!
 //! Annotations get copied: by controllers that pass them on, by backup tools and by people. So a
 //! mark also names the child that it was written on, and counts on no other object.
@@ -8,8 +13,9 @@ use serde_json::Value;
 
 use crate::{json::digest::Digest, name::OperatorName, object::Object};
 
-/// How much of a `generateName` the server keeps, and how many characters it adds.
+/// How many characters of a `generateName` the API server keeps.
 const LONGEST_PREFIX: usize = 58;
+/// How many random characters the API server adds to a `generateName`.
 const GENERATED_CHARACTERS: usize = 5;
 
 /// Who made a child, and for whom. It is stored on users' objects: see docs/record.md.
@@ -26,26 +32,30 @@ pub struct Mark {
     /// The child's own `namespace/name`. A generated name is not known in advance, so then this
     /// ends with the prefix and a `*`.
     pub child: String,
-    /// The child's own kind, like `Secret` or `Deployment.apps`. Marks of format 1 lack it.
+    /// The child's own kind, like `Secret` or `Deployment.apps`. Marks that the first release wrote
+    /// lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kind: Option<String>,
-    /// The digest of the desired object.
+    /// The digest (a short hash) of the desired object, which shows whether the handler now wants
+    /// something else.
     pub applied: Digest,
-    /// What tells whether the desired object's body has changed. Marks of format 1 lack it.
+    /// Shows whether the desired object has changed outside its metadata. Marks that the first
+    /// release wrote lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub body: Option<BodyDigest>,
     /// Other handlers that apply the same desired object.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub also: Vec<String>,
-    /// The child came from `keeping()`: it has no owner reference, and is released where another
-    /// child would be deleted.
+    /// The child was made through `Children::keeping`, and so outlives its parent. It has no owner
+    /// reference. Where the operator would delete another child, it only lets go of this child.
     #[serde(default, skip_serializing_if = "is_false")]
     pub keep: bool,
-    /// `ensure` has returned the child, so `sync` never prunes it.
+    /// `Children::ensure` has returned the child. `Children::sync`, which removes the children that
+    /// a handler no longer lists, leaves such a child alone.
     #[serde(default, skip_serializing_if = "is_false")]
     pub ensured: bool,
-    /// The child was taken back from an earlier parent of this name, and has not been applied
-    /// since.
+    /// The child was made for an earlier parent of the same name, as before a restore from a
+    /// backup. The present parent has taken the child back, and no handler has applied it since.
     #[serde(default, skip_serializing_if = "is_false")]
     pub restored: bool,
     /// The child was made during the parent's foreground deletion, when the garbage collector would
@@ -59,8 +69,9 @@ pub struct Mark {
 pub struct BodyDigest {
     /// The digest.
     pub digest: Digest,
-    /// The digest of nothing. It differs exactly if the parent's UID or the digest key differs, and
-    /// then two digests say nothing about each other.
+    /// The digest of an absent value, which depends only on the parent's UID and the digest key. If
+    /// two salts differ, the two `digest`s would differ even for equal objects, so they cannot be
+    /// compared.
     pub salt: Digest,
 }
 
@@ -79,7 +90,8 @@ pub fn qualified_kind(api_version: &str, kind: &str) -> String {
 impl Mark {
     /// The mark on `child`, unless it was copied there from another object.
     pub fn on(child: &Object, operator: &OperatorName) -> Option<Self> {
-        Self::parse(child.annotation(operator.mark())?).filter(|mark| mark.names(child))
+        let mark = Self::parse(child.annotation(operator.mark())?)?;
+        if mark.names(child) { Some(mark) } else { None }
     }
 
     /// The mark on a `child` that a restore has changed so that the mark no longer names it: the
@@ -98,6 +110,8 @@ impl Mark {
         let namespace = child.namespace().unwrap_or_default();
         if namespace != old_namespace {
             let (parents_namespace, parents_name) = mark.key.split_once('/')?;
+            // A restore moves a whole namespace. If the parent was not in the child's old
+            // namespace, nothing says where the parent is now.
             if parents_namespace != old_namespace {
                 return None;
             }
@@ -127,42 +141,51 @@ impl Mark {
     }
 
     fn names_kind_of(&self, child: &Object) -> bool {
+        // A mark that the first release wrote has no kind to compare.
         let Some(kind) = &self.kind else { return true };
         let api_version = child.part("apiVersion").and_then(Value::as_str).unwrap_or_default();
         *kind == qualified_kind(api_version, child.kind().unwrap_or_default())
     }
 
-    /// The mark to write in place of `live`.
+    /// Turns this mark, which a handler has made for its desired object, into the mark to write.
+    /// `live` is the mark that the child has now.
     ///
     /// A reconciler and a timer may apply the same desired object. If each wrote its own name, they
-    /// would rewrite the mark in turn for ever. So handlers that run again and again, which
-    /// `repeats` tells by name, share such a child.
+    /// would rewrite the mark in turn for ever. So two such handlers share the child: the first
+    /// stays in `handler`, and the other is added to `also`. `repeats` says whether the handler of
+    /// a given name runs again and again.
     pub fn replacing(mut self, live: &Self, repeats: impl Fn(&str) -> bool) -> Self {
         self.ensured |= live.ensured;
         self.swept = live.swept;
-        let is_only_ours = live.handler == self.handler && live.also.is_empty();
-        if is_only_ours || self.applied != live.applied {
+        let has_no_other_handler = live.handler == self.handler && live.also.is_empty();
+        if has_no_other_handler || self.applied != live.applied {
             return self;
         }
         if repeats(&self.handler) && repeats(&live.handler) {
-            let own = std::mem::replace(&mut self.handler, live.handler.clone());
+            let newcomer = std::mem::replace(&mut self.handler, live.handler.clone());
             self.also.clone_from(&live.also);
-            if !self.handlers().any(|known| known == own) {
-                self.also.push(own);
+            if !self.handlers().any(|known| known == newcomer) {
+                self.also.push(newcomer);
             }
         }
         self
     }
 
-    /// Whether `live` can stay in place of this mark. It can if it only lacks the members that
-    /// format 1 did not have, so that an upgrade writes to no child.
+    /// Whether `live`, the mark that the child has now, can stay in place of this mark. `kind` and
+    /// `body` are not compared: the first release did not write them, and an upgrade must not cause
+    /// a write to every child.
     pub fn is_met_by(&self, live: &Self) -> bool {
-        let Self { resource, key, uid, handler, child, applied, also, .. } = self;
-        (resource, key, uid) == (&live.resource, &live.key, &live.uid)
-            && (handler, also, child, applied)
-                == (&live.handler, &live.also, &live.child, &live.applied)
-            && (self.keep, self.ensured, self.restored, self.swept)
-                == (live.keep, live.ensured, live.restored, live.swept)
+        self.resource == live.resource
+            && self.key == live.key
+            && self.uid == live.uid
+            && self.handler == live.handler
+            && self.also == live.also
+            && self.child == live.child
+            && self.applied == live.applied
+            && self.keep == live.keep
+            && self.ensured == live.ensured
+            && self.restored == live.restored
+            && self.swept == live.swept
     }
 
     /// Every handler that applies the child.
@@ -170,20 +193,24 @@ impl Mark {
         std::iter::once(&self.handler).chain(&self.also).map(String::as_str)
     }
 
-    /// Whether this handler's `sync` may let go of the child.
+    /// Whether `Children::sync` may remove the child when `handler` no longer lists it.
     pub fn is_prunable_by(&self, handler: &str) -> bool {
         !self.ensured && !self.restored && self.handlers().any(|known| known == handler)
     }
 
-    /// The mark without `handler`, if a reconciler remains that still applies the child.
+    /// The mark after `handler` has stopped applying a child that it shares. One of the other
+    /// handlers that is a reconciler becomes the child's `handler`. `None` if there is no such
+    /// reconciler.
     pub fn left_by(&self, handler: &str, is_reconciler: impl Fn(&str) -> bool) -> Option<Self> {
         let mut others: Vec<_> =
             self.handlers().filter(|known| *known != handler).map(str::to_owned).collect();
-        let heir = others.remove(others.iter().position(|other| is_reconciler(other))?);
-        Some(Self { handler: heir, also: others, ..self.clone() })
+        let position = others.iter().position(|other| is_reconciler(other))?;
+        let reconciler = others.remove(position);
+        Some(Self { handler: reconciler, also: others, ..self.clone() })
     }
 }
 
+/// Whether the API server could have made `name` from the `generateName` `prefix`.
 fn is_generated_from(name: &str, prefix: &str) -> bool {
     let prefix = prefix.get(..LONGEST_PREFIX).unwrap_or(prefix);
     name.strip_prefix(prefix).is_some_and(|added| added.len() == GENERATED_CHARACTERS)

@@ -1,7 +1,10 @@
 //! Compares a snapshot of an object's previous state with its present state.
 //!
-//! Three trees are walked side by side: the values that the snapshot shows, the digests of those
-//! that it hides, and the present state. Maps are compared key by key. A list is one value.
+//! The result is the list of changes in a handler's `Diff`.
+//!
+//! A snapshot *shows* most values as they were, and *hides* secret or large values by storing only
+//! their digests. So three trees are walked side by side: the shown values, the digests of the
+//! hidden values, and the present state. Maps are compared key by key. A list is one value.
 
 use std::collections::BTreeSet;
 
@@ -58,6 +61,7 @@ impl<'a> Comparison<'a> {
                 self.path.pop();
             }
         } else if has_changed(shown, new) {
+            // If part of the old value was hidden, what is shown is not the whole old value.
             let old = match (hidden_below, shown) {
                 (Some(_), _) => OldValue::Unavailable,
                 (None, Some(value)) => OldValue::Value(value.clone()),
@@ -89,7 +93,8 @@ fn member<'a>(map: Option<&'a Value>, key: &str) -> Option<&'a Value> {
 
 fn has_changed(old: Option<&Value>, new: Option<&Value>) -> bool {
     match (old, new) {
-        // The first release rounded some numbers when it stored them, which is no change.
+        // The first release of the SDK rounded some numbers when it stored them. A number that
+        // differs only by that rounding has not changed.
         (Some(old), Some(new)) => !patch::same(old, new) && !float::is_recorded_as(new, old),
         (Some(_), None) | (None, Some(_)) => true,
         (None, None) => false,

@@ -1,5 +1,9 @@
 //! Takes a snapshot of an object's state that is small enough to store, and has no secret values.
 //!
+//! An update handler that takes `Diff` or `Old` needs the state that it last handled, so a snapshot
+//! of that state is stored in the *record*, the operator's annotation on the object. A value that
+//! is secret or too large is replaced by its *digest*, a short hash.
+//!
 //! A snapshot is part of the record's format (see docs/record.md), so its JSON must not change:
 //!
 //! ```json
@@ -38,8 +42,9 @@ enum Omission {
     LargeLeaves {
         above_bytes: usize,
     },
-    /// Those, and each such map whose path has at least `from_depth` keys. This is for a map with
-    /// very many small values, where a digest for each would be no shorter.
+    /// The large leaves, and also each map that is longer than `above_bytes` and whose path has at
+    /// least `from_depth` keys. This is for a map with very many small values, where a digest for
+    /// each would be no shorter.
     LargeMapsToo {
         above_bytes: usize,
         from_depth: usize,
@@ -87,6 +92,7 @@ impl Snapshot {
                 return snapshot;
             }
         }
+        // Nothing fits, so one digest stands for the whole state.
         Self { shown: Value::Null, hidden: digest_of(state, digester) }
     }
 

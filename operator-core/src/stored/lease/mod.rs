@@ -59,7 +59,8 @@ impl fmt::Display for Mode {
 pub struct Timing(pub Duration);
 
 impl Timing {
-    /// How long a holder may act after it has sent a renewal that succeeded.
+    /// How long a holder may go on handling objects after it has sent a renewal that succeeded. It
+    /// is shorter than the Lease, so that the holder stops before another replica can take over.
     pub fn renew_deadline(self) -> Duration {
         self.0 * 2 / 3
     }

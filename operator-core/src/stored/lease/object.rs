@@ -17,11 +17,13 @@ use serde_json::{Value, json};
 use super::{Mode, Timing};
 use crate::{name::OperatorName, resource::ResourceId, time::Time};
 
-/// The label on each of the operator's Leases. Like the annotations, it has the operator's prefix.
+/// The label on each of the operator's Leases. Its key is `<operator name>/lease`, and the keys of
+/// the two annotations below have the same prefix.
 const LABEL: &str = "lease";
-/// The annotation with the number of shards. A leader's Lease lacks it.
+/// The annotation with the number of shards, the groups into which the replicas split the objects.
+/// The Lease of a plain leader election lacks it.
 const SHARDS: &str = "shards";
-/// Part of the stored format, and never read here. A `--take-over` run of the previous release
+/// An annotation that is written but never read here. A `--take-over` run of the previous release
 /// starts only if this annotation names the holder.
 const YIELDS: &str = "yields";
 /// The duration of a Lease that states none. It is client-go's default.
@@ -37,7 +39,8 @@ pub fn selector(operator: &OperatorName) -> String {
     operator.key(LABEL)
 }
 
-/// The name of the Lease with which a local run asks the deployed replicas to stand by.
+/// The name of the Lease with which a developer's process, started with `--take-over`, asks the
+/// deployed replicas to stand by.
 pub fn take_over_name(operator: &OperatorName) -> String {
     format!("{}-take-over", operator.as_str())
 }
@@ -156,7 +159,8 @@ impl Lease {
         metadata.resource_version = Some(self.version.clone());
         if self.holder != holder {
             spec.acquire_time = Some(micro_time(now));
-            // The server refuses a negative count, so the count starts again at zero.
+            // On overflow the count starts again at zero, since the server refuses a negative
+            // count.
             spec.lease_transitions = Some(self.transitions.checked_add(1).unwrap_or(0));
         }
         let mut body = body_of(&metadata, &spec);
