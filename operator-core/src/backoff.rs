@@ -11,7 +11,8 @@ use std::{
 
 /// The most jitter that is added, as a share of the wait.
 const MOST_JITTER: f64 = 0.25;
-/// Every policy has reached its cap after this many failures. Stopping here keeps the power finite.
+/// Every policy has reached its cap after this many failures. The exponent stops growing here, so
+/// that `growth` to that power cannot overflow.
 const LARGEST_EXPONENT: i32 = 200;
 
 /// How the wait grows with each failure in a row.
@@ -29,11 +30,12 @@ impl Backoff {
     /// For a failing handler.
     pub const HANDLER: Self =
         Self { first: Duration::from_secs(1), growth: 2.0, cap: Duration::from_secs(300) };
-    /// For a request about one object. It grows slowly, so that a short outage ends in a short
-    /// wait.
+    /// For a request about one object. The wait grows slowly, so that the request is retried soon
+    /// after a short outage has ended.
     pub const REQUEST: Self =
         Self { first: Duration::from_millis(500), growth: 1.3, cap: Duration::from_secs(30) };
-    /// For watches and logins. The cap is low, because they are few and all else waits for them.
+    /// For watches and logins. The cap is low, because the operator can do nothing until they
+    /// succeed, and they are too few to load the server.
     pub const CONNECTION: Self =
         Self { first: Duration::from_millis(250), growth: 2.0, cap: Duration::from_secs(6) };
     /// For a write that keeps conflicting with another writer.
@@ -42,7 +44,8 @@ impl Backoff {
     /// For a request that the API server will refuse until a person fixes the cause.
     pub const RECHECK: Self =
         Self { first: Duration::from_secs(120), growth: 1.5, cap: Duration::from_secs(300) };
-    /// For such a refusal that blocks a deletion, which somebody is probably waiting for.
+    /// Like [`Self::RECHECK`], but for a refusal that blocks a deletion. The waits are shorter,
+    /// because somebody is probably waiting for the object to go.
     pub const DELETION_RECHECK: Self =
         Self { first: Duration::from_secs(15), growth: 1.5, cap: Duration::from_secs(120) };
 

@@ -6,14 +6,15 @@
 //! - A *shard Lease* names the replica that handles the shard.
 //! - A *membership Lease* announces a replica that wants a share of the shards. Each replica counts
 //!   the members and works out its own share, so no coordinator is needed.
-//! - The *take-over Lease* announces a local run with `--take-over`, which wants every shard.
+//! - The *take-over Lease* announces a *local run*: a developer's process that was started with
+//!   `--take-over`. The deployed replicas give it every shard, and stand by until it ends.
 //!
 //! To this replica, a Lease of another replica is in one of these states:
 //!
 //! - **Unconfirmed.** The Lease names a holder, but has not changed since that holder was first
 //!   seen. The holder may be running or may have crashed, so its shard is not taken.
 //! - **Renewed.** The Lease has changed and names the same holder, so the holder is running.
-//! - **Deleted.** A shard Lease has left the list before it expired. Its holder may still be at
+//! - **Deleted.** Somebody has deleted a shard Lease before it expired. Its holder may still be at
 //!   work, so the shard is not taken until the Lease would have expired.
 //! - **Free.** The Lease names nobody, or has not changed for its whole duration.
 //!
@@ -33,7 +34,8 @@ struct Observed {
     lease: Lease,
     /// When this version was first seen.
     seen_at: Time,
-    /// The version before had the same holder, so the Lease is not left over from a crash.
+    /// The previous version of the Lease had the same holder. So the holder has renewed the Lease,
+    /// and the Lease is not left over from a crash.
     was_renewed: bool,
 }
 
@@ -51,7 +53,8 @@ impl Observed {
     }
 }
 
-/// Another process with a live Lease, beside which this replica must not run.
+/// Another process that has a live Lease, and that would handle the same objects as this replica.
+/// The two must not run together.
 pub enum Rival<'a> {
     /// The process was seen to renew this Lease.
     Running(&'a Lease),
@@ -64,7 +67,7 @@ pub enum Rival<'a> {
 pub struct Moves {
     /// The free shards that this replica should claim.
     pub take: Vec<u32>,
-    /// The shards of this replica whose handlers it should let finish, and then release.
+    /// The shards that this replica should release, once their running handlers have finished.
     pub give: Vec<u32>,
 }
 
@@ -126,8 +129,9 @@ impl Election {
             if leases.iter().any(|lease| lease.name == name) {
                 self.seen.insert(name, known);
             } else if shard_names.contains(&name) && known.is_live(now) {
-                // Someone has deleted the Lease, but its holder may still be at work. Without a
-                // version, the next claim creates the Lease again.
+                // Someone has deleted the Lease, but its holder may still be at work. So remember
+                // the Lease until it expires. Its `resourceVersion` is cleared, so that the next
+                // claim creates the Lease and does not patch it.
                 let lease = Lease { version: String::new(), ..known.lease };
                 self.seen.insert(name, Observed { lease, ..known });
             }
@@ -140,7 +144,8 @@ impl Election {
         are_all_labelled
     }
 
-    /// Records one Lease, such as the reply to a write. Only a new version moves the expiry.
+    /// Records one Lease, such as the reply to a write. The expiry moves only if the Lease has a
+    /// new `resourceVersion`.
     pub fn saw(&mut self, lease: Lease, now: Time) {
         let was_renewed = match self.seen.get(&lease.name) {
             Some(known) if known.lease.version == lease.version => return,
@@ -172,14 +177,15 @@ impl Election {
         self.live_others(now).find(|known| known.lease.name == name)
     }
 
-    /// The local run for which this replica stands by. An unconfirmed take-over Lease does not
-    /// count, or the Lease that a killed run has left behind would delay each start of a replica.
+    /// The identity of the local run to which this replica must leave all shards, if there is such
+    /// a run. An unconfirmed take-over Lease does not count, or the Lease that a killed run has
+    /// left behind would delay each start of a replica.
     pub fn taken_over_by(&self, now: Time) -> Option<&str> {
         let take_over = self.live_other(&take_over_name(&self.operator), now)?;
         if take_over.was_renewed { Some(&take_over.lease.holder) } else { None }
     }
 
-    /// For a local run that takes over: another local run that holds the take-over Lease.
+    /// If this replica is a local run, another local run that already holds the take-over Lease.
     pub fn other_take_over(&self, now: Time) -> Option<Rival<'_>> {
         if !self.takes_over {
             return None;
@@ -190,7 +196,8 @@ impl Election {
     /// A replica with a different [`Mode`], which would handle the same objects under other Leases.
     /// A running rival is returned in preference to an unconfirmed rival.
     pub fn rival(&self, now: Time) -> Option<Rival<'_>> {
-        // A killed local run leaves the take-over Lease behind for good, so its mode says nothing.
+        // The take-over Lease is skipped. A killed local run leaves that Lease behind for good, so
+        // its mode does not show how any running replica divides the work.
         let take_over = take_over_name(&self.operator);
         self.live_others(now)
             .filter(|known| known.lease.mode != self.mode && known.lease.name != take_over)
@@ -221,6 +228,7 @@ impl Election {
         if self.taken_over_by(now).is_some() {
             return Moves { take: Vec::new(), give: active.to_vec() };
         }
+        // With 8 shards and 3 members, the ranks 0 and 1 get 3 shards each, and the rank 2 gets 2.
         let members = self.ranked_members(now);
         let rank = members.iter().take_while(|member| **member != self.identity).count();
         let shard_count = self.mode.shards() as usize;
@@ -233,7 +241,8 @@ impl Election {
             .filter(|shard| !active.contains(shard) && !draining.contains(shard))
             .filter(|shard| self.live_other(&self.name_of(*shard), now).is_none())
             .collect();
-        // Replicas that start together begin at different places, so that their claims seldom meet.
+        // Replicas that start together see the same free shards. Each begins at another place in
+        // the list, so that two replicas seldom try to claim the same Lease.
         let start = rank * free.len() / members.len();
         free.rotate_left(start);
         // The shards whose Leases still name this replica come first.
@@ -247,6 +256,7 @@ impl Election {
     /// so that the fewest shards move.
     fn ranked_members(&self, now: Time) -> Vec<&str> {
         let mut members = vec![self.identity.as_str()];
+        // A local run shares with nobody.
         if self.takes_over {
             return members;
         }

@@ -1,9 +1,11 @@
-//! Decides which Kubernetes Events to post, when, and in which namespace.
+//! Decides which Kubernetes Events to post, when, and in which namespace. The runtime adds each
+//! note to a [`Correlator`], and sends the [`Post`]s that come out of it.
 //!
 //! A handler that fails in a loop reports the same [`Note`] again and again. As in client-go, equal
-//! notes form a *series*, which is one Event whose `count` rises. One rate limit on each object's
-//! new series keeps a noisy object from crowding out the others, and another limits all posts.
-//! Memory is bounded: a note for which there is no room is dropped.
+//! notes form a *series*, which is one Event whose `count` rises. There are two rate limits. The
+//! first is on each object's new series, so that a noisy object cannot crowd out the others. The
+//! second is on all posts together. Memory is bounded: a note for which there is no room is
+//! dropped.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -19,6 +21,7 @@ use serde_json::{Value, json};
 
 use crate::{backoff::fingerprint, object::Object, redact::truncated, time::Time};
 
+/// The most bytes of an Event's message and of its reason. Longer texts are cut.
 const MESSAGE_LIMIT: usize = 1024;
 const REASON_LIMIT: usize = 128;
 /// How many characters of the object's name are used in an Event's name.
@@ -137,7 +140,7 @@ pub struct Correlator {
     series: HashMap<u64, Series>,
     /// The IDs of the series that wait to be posted.
     queue: BTreeMap<Place, u64>,
-    /// How many places have been given out.
+    /// How many times a series has been queued. It gives each [`Place`] its `arrival`.
     arrivals: u64,
     /// The bucket of [`OVERALL`].
     overall_full_at: Time,
@@ -189,7 +192,8 @@ impl Correlator {
     /// Counts a new series against its object's rate limit.
     fn take_token_for(&mut self, subject: &Subject, now: Time) -> Result<(), Time> {
         if self.subject_full_at.len() >= CAPACITY {
-            // Forgetting a bucket fills it, so first forget those that lack two tokens at most.
+            // An object whose bucket is forgotten starts again with a full bucket. So first forget
+            // the buckets that are within two tokens of full, where that changes little.
             self.subject_full_at.retain(|_, full_at| full_at.since(now) > NEW_PER_OBJECT.every * 2);
             if self.subject_full_at.len() >= CAPACITY {
                 self.subject_full_at.clear();
@@ -199,8 +203,9 @@ impl Correlator {
         NEW_PER_OBJECT.take(full_at, now)
     }
 
-    /// The next Event to send. The error says when to ask again, and is `None` if nothing waits.
-    /// While the operator is `closing`, repeats do not wait for their time.
+    /// The next Event to send. If none may be sent now, the error has the time at which to ask
+    /// again, or `None` if the queue is empty. `closing` says that the operator is shutting down,
+    /// and then a repeat is sent without the usual pause since the last post of its series.
     pub fn next(&mut self, operator: &str, now: Time, closing: bool) -> Result<Post, Option<Time>> {
         let Some(first) = self.queue.first_entry() else { return Err(None) };
         let due = first.key().due;
@@ -209,6 +214,7 @@ impl Correlator {
         }
         OVERALL.take(&mut self.overall_full_at, now).map_err(Some)?;
         let id = first.remove();
+        // A queued series is never forgotten, so the lookup succeeds.
         let Some(series) = self.series.get_mut(&id) else { return Err(Some(now)) };
 
         let post = series.to_post(id, operator);
@@ -251,8 +257,8 @@ impl Series {
         Post { namespace, name, repeat: self.posted_at.is_some(), event: json!(event) }
     }
 
-    /// A name that is the same for each post of the series. It begins with what is valid of the
-    /// object's name: a name such as `system:node` is not allowed for an Event.
+    /// A name that is the same for each post of the series. It begins with the object's name, less
+    /// the characters that an Event's name cannot have, such as the colon of `system:node`.
     fn event_name(&self, id: u64, operator: &str) -> String {
         let object_name = self.note.subject.name.chars();
         let valid = object_name.filter(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'));
@@ -261,6 +267,7 @@ impl Series {
             "" => "event",
             prefix => prefix,
         };
+        // Half of the hash is enough to tell apart the series that began in the same millisecond.
         let hash = fingerprint((id, self.first_seen, operator)) >> 32;
         format!("{prefix}.{:x}{hash:08x}", self.first_seen.0)
     }

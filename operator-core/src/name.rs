@@ -15,13 +15,15 @@
 
 use crate::syntax::selector::is_subdomain;
 
-/// The end of the key of a child's label with its parent's UID. Watches select on that label.
+/// What follows the slash in the key of the label that has the UID of a child's parent. Watches
+/// select on that label.
 pub const PARENT_LABEL: &str = "parent-uid";
-/// The end of the key of a child's mark.
+/// What follows the slash in the key of a child's mark.
 pub const MARK_ANNOTATION: &str = "parent";
 
 /// The name is also used as a label's value, which Kubernetes limits to this length.
 const LONGEST_NAME: usize = 63;
+/// Kubernetes reserves these prefixes of labels and annotations for itself.
 const RESERVED_DOMAINS: [&str; 2] = ["kubernetes.io", "k8s.io"];
 
 /// A valid operator name. Its keys are built once, because they are looked up on every object.

@@ -1,5 +1,6 @@
 //! Converting an object between the versions of a CRD: which of the user's `on::convert` functions
-//! to call, and how to correct the object that a function returns.
+//! to call, and how to correct the object that a function returns. The runtime's conversion webhook
+//! uses this file for each object that the API server asks it to convert.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -39,7 +40,8 @@ pub fn chain(steps: &[(&str, &str)], from: &str, to: &str) -> Option<Vec<usize>>
 /// annotations.
 pub fn finish_conversion(original: &Value, converted: &mut Value) {
     // A null that a user wrote can matter, as it does in Helm values. The function may have moved
-    // such a null to another place, so it is recognised by its key alone.
+    // such a null to another place, so a null stays if the original had a null under the same key
+    // anywhere.
     let mut users_nulls = HashSet::new();
     collect_null_keys(original, &mut users_nulls);
     patch::drop_nulls_except(converted, &|key| users_nulls.contains(key));
@@ -52,16 +54,18 @@ pub fn finish_conversion(original: &Value, converted: &mut Value) {
 
 /// The `original` metadata, with the labels and annotations that the function has `returned`.
 ///
-/// A function can always add or change a label or an annotation. If it built new metadata, a
-/// missing key means nothing, and the original's value stays. If it cloned the original's metadata,
-/// which the UID shows, a missing key was removed on purpose.
+/// A function can always add or change a label or an annotation. Whether it can remove one depends
+/// on how the function made its metadata. Metadata with the original's UID was cloned from the
+/// original, so a missing key was removed on purpose. Any other metadata was built anew, so a
+/// missing key was just not copied, and the original's value stays.
 fn merged_metadata(original: &Value, returned: &Value) -> Value {
     let is_clone = original["uid"].is_string() && returned["uid"] == original["uid"];
     let mut metadata = original.clone();
     for field in ["labels", "annotations"] {
         if is_clone && let Some(Value::Object(entries)) = metadata.get_mut(field) {
-            // An operator's record of which handlers have run is never removed, or its handlers
-            // would run again.
+            // Start from an empty map, so that only the returned entries remain. The exception is
+            // an operator's record, the annotation that says which handlers have run. Without the
+            // record, those handlers would run again.
             entries.retain(|key, _| key.ends_with("/record"));
         }
         let returned_entries = &returned[field];

@@ -45,9 +45,9 @@ pub enum Operation {
 /// [`only_removes_finalizers`] describes. The API server then does not call the webhook, so a
 /// deletion can finish even while the operator is down.
 ///
-/// It is false if the object is being deleted, nothing outside `metadata` changes, and the labels,
-/// annotations and owner references stay the same. It need not look at the finalizers, because the
-/// API server lets nobody add a finalizer to an object that is being deleted.
+/// The expression is false if the object is being deleted, nothing outside `metadata` changes, and
+/// the labels, annotations and owner references stay the same. It need not look at the finalizers,
+/// because the API server lets nobody add a finalizer to an object that is being deleted.
 pub const NOT_A_FINALIZER_REMOVAL: &str = concat!(
     "!(request.operation == 'UPDATE' && has(oldObject.metadata.deletionTimestamp)",
     " && size(object) == size(oldObject)",
@@ -133,8 +133,9 @@ fn comparable(object: &Object) -> Value {
     value
 }
 
-/// Whether a request passes a filter's `field`, and the values that the filter expects there. If
-/// the filter has several fields, one of them must pass.
+/// Whether a request passes the `field` option of a handler's attribute, which `filter` holds, and
+/// the values that the handler expects in that field. If there are several fields, one of them must
+/// pass.
 ///
 /// For an update, `old` is given and the field must have changed. For any other operation, the
 /// field must be present.
@@ -156,8 +157,8 @@ fn is_as_expected(expected: Option<&Expect>, value: Option<&Value>) -> bool {
     expected.is_none_or(|expected| expected.holds(value))
 }
 
-/// What a request changes, for a handler's `Diff`. If the handler has `fields`, only the changes
-/// within those are listed. If there is no `old` object, every field counts as added.
+/// What a request changes, for a handler's `Diff` parameter. If the handler has `fields`, only the
+/// changes within those are listed. If there is no `old` object, every field counts as added.
 pub fn changes(
     old: Option<&Object>,
     new: &Object,
@@ -171,7 +172,8 @@ pub fn changes(
         None => json!({}),
     });
     let after = part_to_diff(new, fields);
-    // A plain snapshot holds values and no digests, so any key and salt will do.
+    // The comparison needs a key only for values that a snapshot has replaced by their digests. A
+    // plain snapshot has replaced none, so any key and salt will do.
     let key = DigestKey::default();
     let mut changes = Vec::new();
     for path in paths {

@@ -41,7 +41,9 @@ impl<'a> Request<'a> {
         Self { json_patch: true, ..self }
     }
 
-    /// The request went to a subresource, and discovery does or does not list it.
+    /// The request went to a subresource, and `served` says whether discovery lists that
+    /// subresource. If it does not, a 404 is about the subresource even if the reply names the
+    /// object.
     pub fn subresource(self, served: bool) -> Self {
         Self { unserved_subresource: !served, ..self }
     }
@@ -94,6 +96,8 @@ pub fn classify(request: &Request<'_>, reply: &Reply<'_>) -> Option<Failure> {
     Some(failure)
 }
 
+/// Two failures come with a 2xx code: an `ERROR` event in a watch, and a write that has reached
+/// another object than the intended one.
 fn failure_despite_success_code(request: &Request<'_>, body: &[u8]) -> Option<Failure> {
     if let Ok(line) = serde_json::from_slice::<StatusLine>(body)
         && line.event_type == "ERROR"
@@ -163,7 +167,8 @@ fn says_immutable(message: &str) -> bool {
     PHRASES.iter().any(|phrase| message.contains(phrase))
 }
 
-/// Classifies a reply that is not a Status: one from a proxy, or from the server's HTTP router.
+/// Classifies a reply that is not a Status, such as an error page from a proxy or from the server's
+/// HTTP router.
 fn classify_foreign(status: &Status) -> Failure {
     let cause = match status.code {
         401 => Cause::Expired,
@@ -174,7 +179,8 @@ fn classify_foreign(status: &Status) -> Failure {
         429 => Cause::Throttled,
         _ => Cause::Unavailable,
     };
-    // An error page may repeat the request, headers and all.
+    // An error page may repeat the request with its `Authorization` header. So the text is shown
+    // only if it is one short line without HTML or JSON.
     let text = status.message.trim();
     let is_plain = text.len() < 100 && !text.contains(['<', '\n', '{']);
     let shown = if is_plain { text } else { "not a Kubernetes reply" };

@@ -83,7 +83,7 @@ pub enum Policy {
     Rediscover,
     /// The object is no longer there to act on.
     Forget,
-    /// Wait for the object to change, with a slow re-check.
+    /// Wait for the object to change. Also try again at long intervals, in case the cause has gone.
     Hold,
     /// Do not send this request again.
     GiveUp,
@@ -143,7 +143,8 @@ impl Failure {
     pub fn of(error: &kube::Error) -> Option<Self> {
         match error {
             kube::Error::Api(status) => Some(classify::classify_status(&Request::new(), status)),
-            // A session hands its own failures to kube as service errors.
+            // If the client sends through our `Session`, the error may be a `Failure` already,
+            // which kube has wrapped as a service error.
             kube::Error::Service(cause) => Some(match cause.downcast_ref::<Self>() {
                 Some(failure) => failure.clone(),
                 None => Self::unreachable(&**cause),
@@ -177,7 +178,8 @@ impl Failure {
     pub fn policy(&self) -> Policy {
         match self.cause {
             Cause::Anonymous | Cause::Expired => Policy::Login,
-            // A restarting server answers 403 until it has read its roles.
+            // A 403 may pass by itself: a server that has just restarted refuses requests until it
+            // has read the RBAC roles.
             Cause::Rbac | Cause::Forbidden => Policy::Retry,
             Cause::Quota | Cause::Throttled | Cause::Unavailable => Policy::Retry,
             Cause::Denied(_) | Cause::NamespaceTerminating => Policy::Hold,

@@ -1,4 +1,4 @@
-//! Lists the fields in which two states of an object differ, for `plan` to print.
+//! Lists the fields in which two states of an object differ, for the command `plan` to print.
 //!
 //! The list is for a person to read, and often ends up in a CI log. So it goes into lists item by
 //! item, it leaves out what changes with every write, and it never contains a secret value.
@@ -98,7 +98,8 @@ struct Comparison<'a> {
     secrecy: &'a Secrecy,
     scrubber: &'a Scrubber,
     removals: Removals,
-    /// The keys that lead to the current values. Indexes are left out, as in a `sensitive` path.
+    /// The keys that lead to the current values. The indexes of lists are left out, as they are in
+    /// the paths that `secrecy` knows.
     keys: Vec<&'a str>,
     found: Vec<FieldChange>,
 }

@@ -1,4 +1,5 @@
-//! Compares the CRD that is installed with the CRD that this release would install.
+//! Compares the CRD that is installed with the CRD that this release of the operator would install,
+//! for the command `plan` to print.
 //!
 //! Only what the CRD's users would notice is compared: its versions with their schemas, its names
 //! and its scope.
@@ -11,7 +12,8 @@ use crate::{
     redact::{Scrubber, Secrecy},
 };
 
-/// The keywords of a schema that `misfits` does not check. Only the API server can apply them.
+/// `misfits.rs` checks stored objects against the new schema, but not against these keywords. Only
+/// the API server can apply them.
 const UNCHECKED_KEYWORDS: [&str; 7] =
     ["allOf", "anyOf", "format", "not", "oneOf", "pattern", "x-kubernetes-validations"];
 

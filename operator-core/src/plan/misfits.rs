@@ -1,4 +1,5 @@
-//! Finds the fields of a stored object that a new schema would drop or refuse.
+//! Finds the fields of a stored object that a new schema would drop or refuse. The command `plan`
+//! shows them before the new CRD is installed.
 //!
 //! The API server cannot be asked, because it checks objects only against the CRD that is
 //! installed. So its simple rules are repeated here: unknown fields, `required`, `type`, `enum` and
@@ -31,7 +32,8 @@ pub fn misfits(schema: &Value, object: &Value) -> Vec<Misfit> {
 
 /// Checks `value`, which is at `path`, and all that is inside it.
 fn check(schema: &Value, value: &Value, path: &str, found: &mut Vec<Misfit>) {
-    // The server drops a null that is not allowed, and nothing is lost with it.
+    // Where the schema allows no null, the server drops the null without an error, and no data is
+    // lost. `check_required` reports a null in a required field.
     if value.is_null() {
         return;
     }

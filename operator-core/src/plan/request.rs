@@ -1,4 +1,5 @@
-//! Decides what becomes of each request that the operator makes during `plan`.
+//! Decides what becomes of each request that the operator makes during the command `plan`, which
+//! shows what a release would do.
 //!
 //! `plan` must change nothing in the cluster, although it runs handlers that may send any request.
 //! So a request is sent as it is only if it is known to change nothing. A write is sent as a dry

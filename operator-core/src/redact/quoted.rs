@@ -34,8 +34,8 @@ const MOST_SEARCHED_AGAIN: usize = 16;
 pub fn redact_quoted_values(text: &str) -> String {
     let text = without_diffs(text);
     // If the text has been through `{:?}` or `one_line`, its line breaks are a backslash and an
-    // `n`, just like those inside a value. The diff's end is then unknown, so all that follows is
-    // hidden.
+    // `n`, just like those inside a value. `without_diffs` misses a diff in such a text. The end of
+    // that diff cannot be found, so all that follows its start is hidden.
     match diff_start(&text, "\\n") {
         Some(start) => without_values(&format!("{} {HIDDEN}", &text[..start])),
         None => without_values(&text),
@@ -110,6 +110,7 @@ fn without_values(text: &str) -> String {
         let (before, from_value) = rest.split_at(start);
         let (value, after) = from_value.split_at(value_length(from_value));
         out.extend([before, HIDDEN]);
+        // A very short string is not searched for again, since it would match ordinary text.
         if value.starts_with('"') && value.len() >= SHORTEST_SCRUBBED + "\"\"".len() {
             quoted_strings.push(value);
         }

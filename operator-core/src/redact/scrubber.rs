@@ -35,6 +35,7 @@ impl Scrubber {
         Self { spellings: Vec::new(), text_length: Some(text.len()) }
     }
 
+    /// Whether a secret of this length fits into the text that this scrubber is made for.
     fn could_occur(&self, secret_length: usize) -> bool {
         self.text_length.is_none_or(|text_length| secret_length <= text_length)
     }
@@ -70,9 +71,9 @@ impl Scrubber {
         self.spellings.extend(other.spellings);
     }
 
-    /// Like [`Self::extend`], for a scrubber that lives as long as an object and so must not grow
-    /// without bound. It learns all that `newer` knows. Of its other spellings, it forgets the
-    /// oldest until at most 256 KiB of them are left.
+    /// Like [`Self::extend`], for a long-lived scrubber, which learns secrets again and again and
+    /// must not grow without bound. It learns all that `newer` knows. Of its other spellings, it
+    /// forgets the oldest until at most 256 KiB of them are left.
     pub fn remember(&mut self, newer: Self) {
         let in_newer: HashSet<_> = newer.spellings.iter().collect();
         self.spellings.retain(|spelling| !in_newer.contains(spelling));

@@ -1,7 +1,8 @@
 //! Which fields of a resource are secret, and how their values are collected from an object.
 //!
-//! Secret are a Secret's `data`, `stringData` and annotations, and every field that one of the
-//! resource's handlers declares with `sensitive = "spec.password"`.
+//! The secret fields are the `data`, `stringData` and annotations of a Secret, and every field that
+//! one of a resource's handlers declares with `sensitive = "spec.password"`. Their values go into a
+//! [`Scrubber`], which removes them from errors, Events and log lines.
 
 use std::sync::Arc;
 
@@ -97,7 +98,8 @@ impl Secrecy {
     fn add_annotations(&self, object: &Value, scrubber: &mut Scrubber) {
         for (_, annotation) in patch::members(&object["metadata"]["annotations"]) {
             let Some(text) = annotation.as_str() else { continue };
-            // An operator's record has only digests of secret values.
+            // Skip the annotation in which an operator stores its progress. It has only digests of
+            // secret values, and never the values.
             if text.starts_with(json::RECORD_SIGNATURE) {
                 continue;
             }
@@ -157,7 +159,8 @@ fn starts_with(path: &[impl AsRef<str>], prefix: &[impl AsRef<str>]) -> bool {
 pub struct SecretKinds(Arc<[(ResourceId, Secrecy)]>);
 
 impl SecretKinds {
-    /// Secrets are covered whether or not they are among `kinds`.
+    /// The resource `secrets` need not be among `kinds`: [`Self::of`] always knows its secret
+    /// fields.
     pub fn new(kinds: impl IntoIterator<Item = (ResourceId, Secrecy)>) -> Self {
         Self(kinds.into_iter().filter(|(_, secrecy)| !secrecy.is_empty()).collect())
     }

@@ -1,13 +1,13 @@
-//! Corrects a schema that was derived from a Rust type, so that the API server agrees with the
-//! type.
+//! Corrects a schema that was derived from a Rust type, so that the API server accepts and stores
+//! the same values as the type does. It is applied to each CRD that the operator generates.
 //!
 //! With the derived schema, the server would accept some objects that the type cannot decode, such
 //! as one with 2^40 in a `u32`. It would also refuse or prune some values that the type accepts,
 //! such as the contents of a `serde_json::Value`. Each function below repairs one such case.
 //!
-//! The schema is only ever made stricter by bounds such as `maximum`. The server *ratchets* those:
-//! it checks them only on values that change. So a stored object that breaks a new bound can still
-//! be edited and deleted.
+//! Where the schema must become stricter, only bounds such as `maximum` are added. The server
+//! *ratchets* bounds: it checks them only on values that change. So a stored object that breaks a
+//! new bound can still be edited and deleted.
 
 use serde_json::{Map, Value, json};
 
@@ -91,8 +91,9 @@ fn preserve_free_form_json(keywords: &mut Keywords, place: Place<'_>) {
         && !has_any(keywords, &FIELD_KEYWORDS)
         && !matches!(place, Place::TopLevelField(_))
     {
-        // This is how k8s-openapi describes `RawExtension` and `FieldsV1`. At the top level, such a
-        // schema is a spec or a status with no fields.
+        // An object with no declared fields is how k8s-openapi describes `RawExtension` and
+        // `FieldsV1`, which may contain any JSON. The top level is the exception: there, such a
+        // schema is a spec or a status that really has no fields.
         keywords.insert(PRESERVE.into(), true.into());
     }
 }

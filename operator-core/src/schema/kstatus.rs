@@ -13,6 +13,7 @@ use crate::status::{CONDITIONS, OBSERVED_GENERATION};
 /// if the user's status type has no room for those fields.
 pub fn add_kstatus(version: &mut Value) -> Result<(), String> {
     version["subresources"]["status"] = json!({});
+    // A version without a schema has no place for the fields.
     let Some(root) = version.pointer_mut("/schema/openAPIV3Schema") else { return Ok(()) };
     let status = &mut root["properties"]["status"];
     if !has_room_for_kstatus(status) {
@@ -71,9 +72,10 @@ fn conditions_schema(status: &Value) -> Value {
             },
         },
     });
-    // A list of the type `map` allows one condition of each type. The server checks that even on a
-    // list that has not changed, so a stored list with a duplicate would block every write. The
-    // rule is therefore added only if no object can have stored conditions yet.
+    // With `x-kubernetes-list-type: map`, the server allows only one condition of each type. The
+    // server checks that even on a list that has not changed, so a stored list with a duplicate
+    // would block every write. The rule is therefore added only if no object can have stored
+    // conditions yet.
     let may_have_stored_conditions =
         status["properties"].get(CONDITIONS).is_some() || status.get(PRESERVE).is_some();
     if !may_have_stored_conditions {

@@ -17,8 +17,9 @@ use serde_json::{Map, Value, json};
 use crate::json::patch;
 
 /// The pairs of seeds to try, in order, until the conversion function accepts both objects. A
-/// function may insist on round numbers, or may refuse zero.
-/// The two seeds of a pair must differ in each choice that `pick` makes.
+/// function may insist on round numbers, or may refuse zero. In each pair, one seed takes the first
+/// of several choices, such as an enum's variants, and the other seed takes the last. Otherwise
+/// both objects would get the same placeholder.
 pub const PLACEHOLDERS: [[u16; 2]; 3] = [[0, 1], [0, 1000], [LIKE_ZERO, 1]];
 
 /// A seed that makes the same choices as 0, such as `false`, but gives no zero and nothing empty.
@@ -47,8 +48,9 @@ fn completed_map(present: &Map<String, Value>, schema: &Value, seed: u16) -> Map
     fields
 }
 
-/// If `schema` describes an enum, the variant to complete. Among the variants of which some field
-/// is `present`, that is the one that lacks the fewest fields. If there is none, the seed chooses.
+/// If `schema` describes an enum, chooses the variant whose required fields are filled in. A
+/// variant is a candidate if one of its required fields is `present`, and the candidate that lacks
+/// the fewest fields wins. If there is no candidate, the seed chooses.
 fn choose_variant<'a>(
     present: &Map<String, Value>,
     schema: &'a Value,

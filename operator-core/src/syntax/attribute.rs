@@ -54,8 +54,9 @@ pub(super) const ALL: &[Attribute] = &[
     Cleanup, Login, Probe, Validate, Mutate, Convert, Source,
 ];
 
-/// The attributes that choose objects of one resource. `on::convert` takes an object too, but it
-/// has no choice: it must convert whatever the API server sends.
+/// The attributes that handle the objects of one resource, and can filter those objects.
+/// `on::convert` takes an object too, but it cannot filter: it must convert whatever the API server
+/// sends.
 pub(super) const FOR_OBJECTS: &[Attribute] = &[
     Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Validate, Mutate,
 ];

@@ -4,8 +4,8 @@
 //! for the key of a label or an annotation: in `metadata.labels.app.kubernetes.io/name`, all that
 //! follows `labels.` is one key.
 //!
-//! The printed form of a path is part of a handler's key, which is stored on objects, so that form
-//! must not change.
+//! The printed form of a path is stored on objects: the progress of an update handler is filed
+//! under a key such as `resize/update/spec.size`. So that form must not change.
 
 use std::{fmt, str::FromStr};
 

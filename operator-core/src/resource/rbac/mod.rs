@@ -1,7 +1,7 @@
 //! The permissions that an operator needs, and the RBAC rules that grant exactly those.
 //!
-//! A [`Permission`] is the smallest unit: one verb on one resource. The SDK collects them from the
-//! operator's handlers, and [`rules`] turns them into Roles that grant nothing more.
+//! A [`Permission`] is the smallest unit: one verb on one resource. The SDK collects permissions
+//! from the operator's handlers, and [`rules`] turns them into Roles that grant nothing more.
 
 mod built_in;
 
