@@ -1,7 +1,7 @@
 //! `#[rbac(Pod, get, list)]` and `#[rbac("pods/exec", create)]`.
 //!
-//! The operator cannot see what a function does through `Client`, so the user declares that. Each
-//! attribute becomes a static `Grant`, from which the runtime generates RBAC rules.
+//! The SDK cannot see which requests a function sends through a kube `Client`, so the user declares
+//! them. Each attribute becomes a static `Grant`, from which the runtime generates RBAC rules.
 
 use operator_core::syntax::{nearest::nearest_if_close, selector::is_subdomain};
 use proc_macro2::{Span, TokenStream};
@@ -42,7 +42,8 @@ struct Access {
     names: Vec<Expr>,
 }
 
-/// The code that follows the function `item`, or the first mistake in the attribute.
+/// The code to put after the function `item`, or the first mistake in the attribute. The code adds
+/// a `Grant` to the runtime's list `GRANTS`, which the linker collects from the whole program.
 pub(crate) fn grant(arguments: TokenStream, item: TokenStream) -> Result<TokenStream> {
     let function: ItemFn = syn::parse2(item)
         .map_err(|_| Error::new(Span::call_site(), "`#[rbac]` goes on a function"))?;
@@ -63,7 +64,8 @@ pub(crate) fn grant(arguments: TokenStream, item: TokenStream) -> Result<TokenSt
     })
 }
 
-/// Parses the attribute's arguments into a closure that adds the permissions to a `Needs`.
+/// Parses the attribute's arguments into the code of a closure. The runtime calls the closure with
+/// its `Needs`, the list of what a function requires, and the closure adds the permissions.
 fn parse_declaration(input: ParseStream) -> Result<TokenStream> {
     // An empty `#[rbac]` declares that the function needs no permissions.
     if input.is_empty() {

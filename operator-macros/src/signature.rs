@@ -1,5 +1,6 @@
 //! Checks that a function can be a handler, and finds its parts: the object, the extractors and the
-//! return type.
+//! return type. An *extractor* is a parameter after the object, such as `Events`, which the runtime
+//! fills in.
 //!
 //! A macro sees only how types are spelled. So this file refuses the mistakes that show in the
 //! spelling, such as `&mut Database`, and the trait bounds of the generated code refuse the rest.

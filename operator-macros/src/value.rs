@@ -2,6 +2,8 @@
 //!
 //! A string such as a selector is checked with the parser that the runtime will read it with, so a
 //! value that compiles cannot be refused at start-up.
+//!
+//! In the generated code, `__plumbing` is the runtime's hidden module: see `plumbing.rs`.
 
 use std::fmt::Display;
 
@@ -17,6 +19,7 @@ use proc_macro2::TokenStream;
 use quote::{ToTokens, quote};
 use syn::{Error, Expr, Ident, Lit, LitStr, Path, Result, Token, Type, parse::ParseStream};
 
+/// A handler's `id` is stored in an annotation of each object that it handles, so it must be short.
 const LONGEST_ID: usize = 100;
 const OPERATIONS: [&str; 4] = ["CREATE", "UPDATE", "DELETE", "CONNECT"];
 
@@ -226,7 +229,8 @@ fn failure_policy(expr: &Expr) -> Result<TokenStream> {
     }
 }
 
-/// The runtime's `Expect` for the value of `value`, `old` or `new`.
+/// Parses the options `value`, `old` and `new`, which say what a handler's `field` must contain.
+/// The result is code that builds the runtime's `Expect`.
 fn expected(expr: &Expr) -> Result<TokenStream> {
     if let Expr::Array(list) = expr
         && !list.elems.is_empty()
