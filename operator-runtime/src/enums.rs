@@ -8,6 +8,12 @@
 //! - Each variant has *validations*, which say what its values must meet beyond the shape
 //!   ([`validations`]). A value must meet those of at least one variant. Kubernetes does not allow
 //!   the keyword `type` in them.
+//!
+//! For `Disk { size }` and `Bucket { name }` with the tag `type`, the shape is an object with the
+//! fields `type`, `size` and `name`. The validations of `Disk` say that `type` is `Disk` and that
+//! `size` is required.
+//!
+//! schemars calls [`structural_enum`] for each enum that names it, while a CRD is generated.
 
 use kube::core::schema::{OptionalEnum, StructuralSchemaRewriter};
 use operator_core::schema::PRESERVE;
@@ -44,11 +50,13 @@ const VALIDATIONS: [&str; 9] = [
 /// }
 /// ```
 pub fn structural_enum(schema: &mut Schema) {
+    // A schema with no list of variants, such as that of a plain string enum, needs no change.
+    // schemars lists the variants of an untagged enum under `anyOf`.
     let Some(Value::Array(variants)) = schema.remove("oneOf").or_else(|| schema.remove("anyOf"))
     else {
         return;
     };
-    let variants: Vec<_> = variants.into_iter().map(as_kube_would).collect();
+    let variants: Vec<_> = variants.into_iter().map(with_kubes_rewrites).collect();
     let Some(shape) = variants.iter().cloned().reduce(|one, other| union(&one, &other)) else {
         return;
     };
@@ -69,8 +77,9 @@ fn members(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
     value.as_object().into_iter().flatten()
 }
 
-/// Applies to one variant the rewrites that kube applies to a whole CRD.
-fn as_kube_would(variant: Value) -> Value {
+/// Applies to one variant the rewrites that kube applies to a whole CRD, such as turning `const`
+/// into `enum`. The functions below then meet only the keywords that a CRD may have.
+fn with_kubes_rewrites(variant: Value) -> Value {
     // schemars puts only schemas into a `oneOf`, so the default is never needed.
     let mut variant = Schema::try_from(variant).unwrap_or_default();
     ReplaceConstValue::default().transform(&mut variant);
@@ -80,7 +89,7 @@ fn as_kube_would(variant: Value) -> Value {
     variant.to_value()
 }
 
-/// A schema that matches the values that are not of `variant`.
+/// A schema that matches exactly the values that `variant` refuses.
 fn refusal(variant: &Value, shape: &Value) -> Value {
     let mut rules = validations(variant, shape);
     if let Some(content) = forbidden_content(variant, shape) {
@@ -177,7 +186,8 @@ fn validations(variant: &Value, shape: &Value) -> Value {
     if variant["items"].is_object() && variant["items"] != shape["items"] {
         rules["items"] = validations(&variant["items"], &shape["items"]);
     }
-    // The shape has lost the variant's `format`, so the range of a 32-bit integer is spelt out.
+    // The variants disagree on `format`, so the shape has none. The range that a 32-bit format
+    // stood for is spelt out instead. For any other format, the empty schema allows every value.
     if variant["format"] != shape["format"] {
         rules["allOf"] = match variant["format"].as_str() {
             Some("int32") => json!([{"minimum": i32::MIN, "maximum": i32::MAX}]),
@@ -185,6 +195,8 @@ fn validations(variant: &Value, shape: &Value) -> Value {
             _ => json!([{}]),
         };
     }
+    // The variants have different JSON types, such as a string and an object, so the shape has no
+    // type, and each variant must ask for its own.
     if variant["type"] != shape["type"]
         && let Some(json_type) = variant["type"].as_str()
     {
@@ -203,6 +215,7 @@ fn require_type(rules: &mut Value, json_type: &str) {
         "integer" | "number" => ("minimum", "maximum"),
         "array" => ("minItems", "maxItems"),
         "object" => ("minProperties", "maxProperties"),
+        // No limit applies to a boolean, so its two values are listed instead.
         "boolean" => {
             *rules = json!({"enum": [true, false]});
             return;
@@ -210,6 +223,7 @@ fn require_type(rules: &mut Value, json_type: &str) {
         _ => return,
     };
     rules["not"] = json!({least: 1, most: 0});
+    // The limits above let any number through, so fractions must still be refused.
     if json_type == "integer" {
         rules["multipleOf"] = 1.into();
     }

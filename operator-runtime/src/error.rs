@@ -87,12 +87,16 @@ impl Error {
         Self::Io { action: action.to_string(), source }
     }
 
+    /// An [`Error::Setup`] with the text of `cause`.
     pub(crate) fn setup(cause: impl ToString) -> Self {
         Self::Setup(cause.to_string())
     }
 }
 
-/// What to do about a refused CRD, where the server's message does not say.
+/// The advice that follows the server's message when it refuses a CRD; empty if there is none.
+///
+/// The server refuses a CRD that drops a version which is still in `status.storedVersions`. It has
+/// no reason code for that case, so the message is searched.
 fn crd_advice(failure: &Failure) -> &'static str {
     if failure.message().contains("storedVersions") {
         "; objects may still be stored in a version that this release drops. While a release that \
@@ -102,8 +106,10 @@ fn crd_advice(failure: &Failure) -> &'static str {
     }
 }
 
-/// A type's name without its modules: `Vec<Pod>` for `alloc::vec::Vec<k8s_openapi::..::Pod>`.
+/// A type's name without its modules, for a message to the user: `Vec<Pod>` for
+/// `alloc::vec::Vec<k8s_openapi::..::Pod>`.
 pub(crate) fn short_name<T>() -> String {
+    // Each part is one path and the punctuation after it, such as `alloc::vec::Vec<`.
     let parts = type_name::<T>().split_inclusive(['<', '>', ',', ' ', '(', ')']);
     parts.map(|part| part.rsplit("::").next().unwrap_or(part)).collect()
 }

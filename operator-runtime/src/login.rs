@@ -1,4 +1,5 @@
-//! Opens the operator's session with the API server.
+//! Logs in to the API server: when the operator starts, for a command that needs a cluster, and for
+//! `Operator::connect`. The result is a [`Session`], through which requests are sent.
 //!
 //! The credentials come from the program's `on::login` handler if it has one, and otherwise from
 //! the kubeconfig or the pod's service account. The session calls the handler again whenever it
@@ -24,7 +25,8 @@ use crate::{
 /// The time limit of an `on::login` handler that sets no `timeout`.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Obtains the first credentials, and returns the session that uses and renews them.
+/// Obtains the first credentials, and returns the session that uses and renews them. `states` are
+/// the values that the login handler can take as `State<T>`.
 pub(crate) async fn log_in(
     registry: &Registry,
     states: &States,
@@ -37,19 +39,24 @@ pub(crate) async fn log_in(
     open_session(registry, environment, source).await
 }
 
-/// With no `source`, the credentials come from the kubeconfig or the pod's ServiceAccount.
+/// Opens a session with credentials from `source`. With no `source`, they come from the kubeconfig
+/// or the pod's ServiceAccount. The testkit's operators log in that way even if they have a login
+/// handler.
 pub(crate) async fn open_session(
     registry: &Registry,
     environment: Environment,
     source: Option<Box<dyn CredentialSource>>,
 ) -> Result<Session, Error> {
     let provider = Provider::new(environment, source, registry.name.as_str());
-    Session::open(provider, plan_mode::switch()).await.map_err(|why| Error::Credentials(why.0))
+    // The switch turns the session's writes into dry runs if the command is `plan`.
+    let session = Session::open(provider, plan_mode::switch()).await;
+    session.map_err(|AuthError(why)| Error::Credentials(why))
 }
 
 /// An `on::login` handler, as a source of credentials.
 struct Login {
     handler: Callable,
+    /// What the handler's arguments are extracted from. Every call uses the same context.
     context: Context,
 }
 
@@ -65,7 +72,10 @@ impl CredentialSource for Login {
 
 impl Login {
     fn new(function: &Function, states: States) -> Self {
-        let mut call = function.call_without_cluster(states, None, CancellationToken::new());
+        // A login is for no object, and only its time limit ends it early.
+        let no_object = None;
+        let never_cancelled = CancellationToken::new();
+        let mut call = function.call_without_cluster(states, no_object, never_cancelled);
         call.run.time_limit.get_or_insert(LOGIN_TIMEOUT);
         Self { handler: function.registration.call.clone(), context: call.into() }
     }
@@ -73,6 +83,7 @@ impl Login {
     async fn call_handler(&self) -> Result<Credentials, AuthError> {
         let returned =
             invoke(&self.handler, &self.context).await.map_err(|fault| AuthError(fault.message))?;
+        // Handlers of all kinds return their value as an `Any`.
         match returned.value.and_then(|value| value.downcast::<Credentials>().ok()) {
             Some(credentials) => Ok(*credentials),
             None => Err(AuthError("it returned no credentials".into())),

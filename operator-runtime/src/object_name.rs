@@ -1,7 +1,11 @@
 //! The name of an object, with its namespace if one is given.
 //!
-//! A name without a namespace is completed by whoever uses it: `watches(..)` takes the namespace of
-//! the changed object, `Refs` takes that of the handler's object, and `Wake` tries every namespace.
+//! Handlers use such a name to point at another object. What a name without a namespace means
+//! depends on where it is used:
+//!
+//! - From the `map` function of `watches(..)`, it is in the namespace of the changed object.
+//! - In `Refs`, it is in the namespace of the handler's object.
+//! - In `Wake`, it stands for the objects of that name in every namespace.
 
 use kube::{Resource, ResourceExt};
 use operator_core::{object::Object, resource::ResourceId};
@@ -17,8 +21,8 @@ pub struct ObjectName {
 }
 
 impl ObjectName {
-    /// A name with no namespace. For a namespaced kind, a `map` function thus names the object in
-    /// the namespace of the object that has changed.
+    /// A name with no namespace. If a `map` function returns such a name for a namespaced kind, the
+    /// name is looked up in the namespace of the object that has changed.
     pub fn new(name: impl Into<String>) -> Self {
         Self { namespace: None, name: name.into() }
     }
@@ -34,7 +38,7 @@ impl ObjectName {
         &self.name
     }
 
-    /// The namespace.
+    /// The namespace, if one was given.
     pub fn namespace(&self) -> Option<&str> {
         self.namespace.as_deref()
     }
@@ -63,7 +67,7 @@ impl ObjectName {
         namespace.is_none() || self.namespace() == namespace
     }
 
-    /// The object's key in the store.
+    /// The key under which the operator's in-memory [`store`] has the object.
     pub(crate) fn key(&self) -> String {
         store::key(self.namespace(), self.name())
     }

@@ -1,4 +1,5 @@
-//! Functions on any object, for handlers that make children.
+//! Public helpers for handlers that make children: waiting until a child is ready, and choosing the
+//! labels and annotations that a child may inherit from its parent.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +11,9 @@ use serde_json::json;
 
 use crate::outcome::{Permanent, Waiting};
 
-/// Goes on only if `object` is [ready](Readiness). When a child changes, its parent's
-/// `on::reconcile` runs again.
+/// Returns `Ok` if `object` is [ready](Readiness), so that `?` ends the handler until then. A
+/// change of a child runs its parent's `on::reconcile` again, so the handler goes on as soon as the
+/// child is ready.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -26,8 +28,8 @@ use crate::outcome::{Permanent, Waiting};
 /// ```
 ///
 /// # Errors
-/// [`Waiting`] while it is in progress, and [`Permanent`] if it has failed. Both name the object
-/// and the cause.
+/// [`Waiting`] while the object is in progress, and [`Permanent`] if the object has failed. Both
+/// name the object and the cause.
 pub fn require_ready<K: Resource + Serialize>(object: &K) -> Result<()> {
     let value = serde_json::to_value(object)?;
     let name = format!("{} {}", value["kind"].as_str().unwrap_or("the object"), object.name_any());
@@ -38,8 +40,11 @@ pub fn require_ready<K: Resource + Serialize>(object: &K) -> Result<()> {
     }
 }
 
-/// An object's labels that are safe to pass on to a child: without those of operators, and without
-/// those by which Argo CD, Flux, Helm or `kubectl apply --prune` find what they manage.
+/// An object's labels that are safe to pass on to a child.
+///
+/// It leaves out the label by which an operator on this SDK finds its children, and the labels by
+/// which Argo CD, Flux, Helm or `kubectl apply --prune` find what they manage. With those labels,
+/// such a tool would take the child for its own, and might delete it.
 pub fn user_labels(object: &impl Resource) -> BTreeMap<String, String> {
     let mut labels = object.labels().clone();
     labels.retain(|key, value| {
@@ -48,13 +53,15 @@ pub fn user_labels(object: &impl Resource) -> BTreeMap<String, String> {
     labels
 }
 
-/// An object's annotations that are safe to pass on to a child: without those of operators, of
-/// kubectl and of the tools that [`user_labels`] names.
+/// An object's annotations that are safe to pass on to a child.
+///
+/// It leaves out the annotations in which operators and kubectl keep their own state, and those of
+/// the tools that [`user_labels`] names.
 pub fn user_annotations(object: &impl Resource) -> BTreeMap<String, String> {
     let mut annotations = object.annotations().clone();
-    let of_operators = bookkeeping::among(&json!(annotations));
+    let bookkeeping_keys = bookkeeping::among(&json!(annotations));
     annotations.retain(|key, value| {
-        !of_operators.contains(key) && !bookkeeping::is_tools_mark(key, value)
+        !bookkeeping_keys.contains(key) && !bookkeeping::is_tools_mark(key, value)
     });
     annotations
 }

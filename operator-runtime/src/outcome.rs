@@ -61,15 +61,16 @@ impl Temporary {
         Self { reason: Some(reason.into()), ..self }
     }
 
-    /// Retries after this long instead.
+    /// Retries after `delay`, and not after the usual back-off.
     #[must_use]
     pub fn after(self, delay: Duration) -> Self {
         Self { after: Some(delay), ..self }
     }
 }
 
-/// Not a failure: the handler is called again later. It does not count against `retries`, and
-/// raises no warning.
+/// Says that the handler waits for something, such as a child that is not ready, and is to be
+/// called again later. It is returned as an error, but it is no failure: it does not count against
+/// `retries`, and raises no warning.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Waiting {
@@ -91,7 +92,7 @@ impl Waiting {
         Self { reason: Some(reason.into()), ..self }
     }
 
-    /// Calls the handler again after this long instead.
+    /// Calls the handler again after `delay`, and not after ten seconds.
     #[must_use]
     pub fn after(self, delay: Duration) -> Self {
         Self { after: Some(delay), ..self }
