@@ -55,7 +55,8 @@ impl Audited {
     }
 }
 
-/// The part of an audit log that has been read so far.
+/// The part of an audit log that has been read so far. `ControlPlane::requests_by` reads on from
+/// there each time that a test asks.
 #[derive(Default)]
 pub(crate) struct AuditLog {
     bytes_read: u64,
@@ -118,8 +119,8 @@ struct ResponseStatus {
     code: u16,
 }
 
-/// `None` for a line that repeats a request, has no reply, or was cut off when the server was
-/// killed.
+/// The request that one line of the log describes. `None` for a line that repeats a request, has no
+/// reply, or was cut off when the server was killed.
 fn parse(line: &str) -> Option<Audited> {
     let entry: Entry = serde_json::from_str(line).ok()?;
     let code = entry.response_status.code;

@@ -8,8 +8,9 @@
 //! 4. A new installation from conda-forge, if micromamba, mamba or conda is on PATH.
 //! 5. A new installation from envtest's archive, whose checksum is verified.
 //!
-//! The SDK's xtask compiles this file too, to fetch them before any long build. So it uses only
-//! `progress` from this crate, and no large dependency.
+//! Each start of a control plane calls [`find_or_install`]. The SDK's xtask compiles this file too,
+//! to fetch the programs before any long build. So the file uses only `progress` from this crate,
+//! and no large dependency.
 
 use std::{
     env,
@@ -24,6 +25,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::progress;
 
+/// The Kubernetes version to install, unless `OPERATOR_TESTKIT_VERSION` names another.
 const DEFAULT_VERSION: &str = "1.34.3";
 /// Where the envtest archives are published.
 const ARCHIVES: &str =
@@ -58,7 +60,7 @@ const ARCHIVE_SHA512: [(&str, &str); 4] = [
 pub(crate) fn find_or_install() -> Result<PathBuf> {
     if let Some(assets) = variable("KUBEBUILDER_ASSETS").map(PathBuf::from) {
         ensure!(
-            is_complete(&assets),
+            has_control_plane(&assets),
             "KUBEBUILDER_ASSETS is {}, which lacks etcd or kube-apiserver; fix it or unset it",
             assets.display()
         );
@@ -73,12 +75,12 @@ pub(crate) fn find_or_install() -> Result<PathBuf> {
     let programs = home.join("bin");
     // This file is written last, so an installation that was interrupted lacks it.
     let finished_marker = home.join("installed");
-    if finished_marker.exists() && is_complete(&programs) {
+    if finished_marker.exists() && has_control_plane(&programs) {
         return Ok(programs);
     }
-    // The programs on PATH may be of any version.
+    // The programs on PATH may be of any version, so they are used only if no version is asked for.
     if requested.is_none()
-        && let Some(folder) = complete_folder_on_path()
+        && let Some(folder) = control_plane_on_path()
     {
         return Ok(folder);
     }
@@ -140,15 +142,15 @@ pub(crate) fn on_path(name: &str) -> Option<PathBuf> {
 }
 
 /// Whether `folder` has kube-apiserver, and etcd is beside it or on PATH.
-fn is_complete(folder: &Path) -> bool {
+fn has_control_plane(folder: &Path) -> bool {
     folder.join("kube-apiserver").is_file() && program(folder, "etcd").is_some()
 }
 
 /// The folder of the first kube-apiserver on PATH, if etcd can be found too.
-fn complete_folder_on_path() -> Option<PathBuf> {
+fn control_plane_on_path() -> Option<PathBuf> {
     let server = on_path("kube-apiserver")?;
     let folder = server.parent()?;
-    if is_complete(folder) { Some(folder.to_owned()) } else { None }
+    if has_control_plane(folder) { Some(folder.to_owned()) } else { None }
 }
 
 /// Writes straight to stderr, since the test runner captures `eprintln!` until a test fails.
@@ -290,7 +292,7 @@ mod tests {
         });
         let home = folder.path().join("home");
         assert!(download(&url, "0", &home).unwrap_err().to_string().contains("SHA-512"));
-        assert!(!is_complete(&home.join("bin")));
+        assert!(!has_control_plane(&home.join("bin")));
         download(&url, &sha512, &home).unwrap();
         assert_eq!(fs::read_to_string(home.join("bin/etcd")).unwrap(), "etcd");
     }

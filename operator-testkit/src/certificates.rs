@@ -15,7 +15,7 @@ use crate::{Error, error::Doing};
 pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 /// A certificate and its private key, each as PEM.
-pub(crate) struct Issued {
+pub(crate) struct IssuedCertificate {
     pub(crate) certificate: String,
     pub(crate) key: String,
 }
@@ -37,19 +37,20 @@ impl Authority {
 
     /// Issues a certificate that expires after `life`. A client can log in with it as `user`, and a
     /// server can serve with it on loopback.
-    pub(crate) fn issue(&self, user: &str, life: Duration) -> Result<Issued, Error> {
+    pub(crate) fn issue(&self, user: &str, life: Duration) -> Result<IssuedCertificate, Error> {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().doing("read the clock")?;
         self.sign(user, since_epoch + life).doing("issue a certificate")
     }
 
-    /// `expiry` counts from the Unix epoch.
-    fn sign(&self, user: &str, expiry: Duration) -> Result<Issued, rcgen::Error> {
+    /// Makes a key, and signs a certificate for it. `expiry` is the time from the Unix epoch until
+    /// the certificate expires.
+    fn sign(&self, user: &str, expiry: Duration) -> Result<IssuedCertificate, rcgen::Error> {
         let mut params = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()])?;
         // Kubernetes takes the user's name from the common name.
         params.distinguished_name.push(DnType::CommonName, user);
         params.not_after = date_time_ymd(1970, 1, 1) + expiry;
         let key = KeyPair::generate()?;
         let certificate = params.signed_by(&key, &self.0)?;
-        Ok(Issued { certificate: certificate.pem(), key: key.serialize_pem() })
+        Ok(IssuedCertificate { certificate: certificate.pem(), key: key.serialize_pem() })
     }
 }

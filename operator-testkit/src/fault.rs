@@ -56,14 +56,17 @@ pub(crate) enum Action {
 }
 
 impl Action {
+    /// Whether the action belongs to stage 1, on the way to the server.
     pub(crate) fn delays_the_request(&self) -> bool {
         matches!(self, Self::Latency(_))
     }
 
+    /// Whether the action belongs to stage 2, in the server's place.
     pub(crate) fn replaces_the_server(&self) -> bool {
         matches!(self, Self::Refuse | Self::Reply { .. })
     }
 
+    /// Whether the action belongs to stage 3, on the way back.
     pub(crate) fn changes_the_reply(&self) -> bool {
         matches!(self, Self::Stall | Self::Cut { .. } | Self::Delay(_) | Self::Rewrite(_))
     }
@@ -74,8 +77,8 @@ impl Action {
     }
 }
 
-/// Something for [`FaultProxy::inject`](crate::FaultProxy::inject) to do, to every request unless
-/// [`on`](Self::on) or [`times`](Self::times) narrows it.
+/// A failure to give to [`FaultProxy::inject`](crate::FaultProxy::inject). It applies to every
+/// request, unless [`on`](Self::on) or [`times`](Self::times) narrows it.
 #[must_use]
 pub struct Fault {
     pub(crate) action: Action,
@@ -102,7 +105,7 @@ impl Fault {
         Self::new(Action::Reply { code, headers: Vec::new(), body: body.to_string().into() })
     }
 
-    /// Adds a header to a [`reply`](Self::reply).
+    /// Adds a header to a [`reply`](Self::reply). It has no effect on any other fault.
     pub fn header(mut self, name: &str, value: &str) -> Self {
         if let Action::Reply { headers, .. } = &mut self.action {
             headers.push((name.into(), value.into()));
@@ -156,8 +159,8 @@ impl Fault {
     }
 }
 
-/// Finds the fault to apply to `request` at one stage, and counts the hit. `is_of_stage` picks the
-/// actions of that stage.
+/// Finds the fault to apply to `request` at one stage, and counts a *hit*, which is one use of the
+/// fault. `is_of_stage` picks the actions of that stage, as [`Action::delays_the_request`] does.
 pub(crate) fn claim(
     faults: &Faults,
     request: &Proxied,

@@ -1,6 +1,6 @@
 //! Reads and writes objects as JSON, by the URL path of their collection.
 //!
-//! A test needs no Rust type for a resource this way, and can write objects that the operator's own
+//! This way a test needs no Rust type for a resource, and can write objects that the operator's own
 //! types would not allow.
 
 use http::{Method, Request, header::CONTENT_TYPE};

@@ -67,6 +67,7 @@ impl Process {
     pub fn spawn(command: &mut Command, log: impl AsRef<Path>) -> Result<Self, Error> {
         let log = log.as_ref().to_owned();
         command.stdin(Stdio::null()).stdout(open_log(&log)?).stderr(open_log(&log)?);
+        // In a process group of its own, the program gets only the signals that the test sends.
         let spawned = command.process_group(0).spawn();
         let child = spawned.doing(format_args!("start {}", command.get_program().display()))?;
         // The `Process` is made first, so that it kills the program if the watchdog cannot start.

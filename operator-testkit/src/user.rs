@@ -141,6 +141,7 @@ impl User {
 
     /// Applies the user's Role in `namespace`, or else its ClusterRole, and the binding to it.
     async fn apply_role(&self, namespace: Option<&str>, rules: Vec<Value>) -> Result<(), Error> {
+        // The prefix is completed below, as in `../namespaces/a/roles` or `../clusterroles`.
         let (kind, prefix) = match namespace {
             Some(namespace) => ("Role", format!("/apis/{RBAC_VERSION}/namespaces/{namespace}/")),
             None => ("ClusterRole", format!("/apis/{RBAC_VERSION}/cluster")),

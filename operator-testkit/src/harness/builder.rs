@@ -1,4 +1,5 @@
-//! The settings of a harness.
+//! The settings of a harness, and the making of a harness from them: its cluster, proxy and
+//! namespace, and the objects that exist before the operator starts.
 
 use std::{borrow::Borrow, sync::Arc, time::Duration};
 
@@ -22,9 +23,11 @@ const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
 #[must_use]
 pub struct HarnessBuilder {
     pub(super) choice: ClusterChoice,
+    /// The YAML texts to apply before the operator starts.
     given: Vec<String>,
     runs_workloads: bool,
     patience: Option<Duration>,
+    /// The settings that only [`explore`](Self::explore) reads.
     pub(super) checks: Checks,
 }
 
@@ -54,8 +57,9 @@ impl HarnessBuilder {
         self
     }
 
-    /// Lets [workloads](Workloads) become ready by themselves, and [`Harness::settle`] wait for
-    /// that. A cluster of your own has nodes, so there it does nothing.
+    /// Lets [workloads](Workloads) become ready by themselves, and makes [`Harness::settle`] wait
+    /// for them. On a cluster of your own this setting does nothing, since real nodes run the
+    /// workloads.
     pub fn run_workloads(self) -> Self {
         Self { runs_workloads: true, ..self }
     }
@@ -90,15 +94,19 @@ impl HarnessBuilder {
         self.prepare_with(Arc::new(operator)).await
     }
 
+    /// [`prepare`](Self::prepare) without using up the builder, since a crash test makes a harness
+    /// for each of its runs.
     pub(super) async fn prepare_with(
         &self,
         build_operator: BuildOperator,
     ) -> Result<Harness, Error> {
         let cluster = Cluster::get(self.choice.clone()).await?;
+        // Ten random hexadecimal digits keep apart the tests that share a cluster.
         let namespace = format!("test-{:010x}", fastrand::u64(..1 << 40));
         let client = cluster.admin_client()?;
         let (proxy, login) = cluster.start_proxy(&namespace).await?;
         let workloads = Workloads::new(client.clone(), &namespace);
+        // Only a control plane of the testkit lacks nodes. The user's own cluster has no `plane`.
         let running_workloads = if self.runs_workloads && cluster.plane().is_some() {
             Some(workloads.run())
         } else {

@@ -1,4 +1,7 @@
 //! The cluster that a harness uses: a testkit control plane, or on request the user's own cluster.
+//!
+//! The builder turns the test's [`ClusterChoice`] into a [`Cluster`]. A *plane* is a
+//! [`ControlPlane`]: the etcd and kube-apiserver that the testkit runs.
 
 use std::{
     borrow::Borrow,
@@ -12,6 +15,7 @@ use kube::{Client, Config, config::KubeConfigOptions};
 use super::webhooks;
 use crate::{ControlPlane, Error, FaultProxy, User, error::Doing, plane};
 
+/// Names a context of the user's kubeconfig, to be used in place of the shared control plane.
 const CONTEXT_VARIABLE: &str = "OPERATOR_TESTKIT_CONTEXT";
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -30,7 +34,8 @@ pub(super) enum ClusterChoice {
     Context(String),
 }
 
-/// A control plane that other tests or harnesses may use too.
+/// A control plane that other tests or harnesses may use too. `Borrow` lets it hold a `&'static
+/// ControlPlane`, an `Arc<ControlPlane>` or the control plane itself.
 #[derive(Clone)]
 pub(super) struct SharedPlane(Arc<dyn Borrow<ControlPlane> + Send + Sync>);
 
@@ -50,8 +55,11 @@ impl fmt::Debug for SharedPlane {
     }
 }
 
+/// The cluster that a harness has got.
 pub(super) enum Cluster {
+    /// A control plane that may outlive the harness.
     Shared(SharedPlane),
+    /// A control plane that ends with the harness.
     Own(Box<ControlPlane>),
     /// The user's own cluster.
     External(Box<Config>),
@@ -75,6 +83,7 @@ impl OperatorLogin {
 }
 
 impl Cluster {
+    /// Starts or finds the cluster that `choice` asks for.
     pub(super) async fn get(choice: ClusterChoice) -> Result<Self, Error> {
         static SHARED: OnceLock<Result<ControlPlane, Error>> = OnceLock::new();
         let builder = ControlPlane::builder().garbage_collection_if_available();
@@ -96,6 +105,7 @@ impl Cluster {
         Ok(Self::External(Box::new(config)))
     }
 
+    /// `None` for the user's own cluster.
     pub(super) fn plane(&self) -> Option<&ControlPlane> {
         match self {
             Self::Shared(plane) => Some(plane.get()),
@@ -113,7 +123,9 @@ impl Cluster {
         }
     }
 
-    /// Starts the operator's proxy. On a control plane it also makes the ServiceAccount `account`.
+    /// Starts the fault proxy through which the operator reaches the cluster. On a control plane,
+    /// it also makes the ServiceAccount `account` for the operator. On the user's own cluster it
+    /// makes no account, and the proxy uses the user's credentials.
     pub(super) async fn start_proxy(
         &self,
         account: &str,
@@ -123,8 +135,8 @@ impl Cluster {
             let proxy = FaultProxy::start(plane).await?;
             return Ok((proxy, OperatorLogin::ServiceAccount(Box::new(user))));
         }
-        let password = plane::secret()?;
-        let proxy = FaultProxy::lending(self.admin_client()?, &password).await?;
+        let password = plane::random_token()?;
+        let proxy = FaultProxy::start_with_credentials(self.admin_client()?, &password).await?;
         Ok((proxy, OperatorLogin::ProxyPassword(password)))
     }
 

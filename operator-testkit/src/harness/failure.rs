@@ -1,4 +1,7 @@
-//! The text of a failed wait: the objects concerned, their records, and the end of the log.
+//! The error that a test gets when a wait fails or the operator ends badly.
+//!
+//! The error shows the objects concerned, their records and the end of the operator's log. A
+//! *record* is the annotation in which an operator stores its handlers' progress on an object.
 
 use std::fmt::Display;
 
@@ -8,6 +11,7 @@ use super::Harness;
 use crate::Error;
 
 impl Harness {
+    /// Adds to `error` a description of each of `objects`, and the end of the operator's log.
     pub(super) fn failure(&self, error: impl Display, objects: &[Value]) -> Error {
         let mut text = error.to_string();
         for object in objects {

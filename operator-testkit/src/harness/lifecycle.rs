@@ -1,4 +1,10 @@
 //! Starts, stops and restarts the operators of a harness.
+//!
+//! A harness has one operator of its *own*, which it confines to the test's namespace. A test can
+//! start further operators with [`Harness::spawn`].
+//!
+//! An *exploration* is a crash test ([`Harness::explore`]). It gives the harness an *interceptor*,
+//! which sees each request and decides when the operator is to crash.
 
 use std::sync::Arc;
 
@@ -40,8 +46,9 @@ impl Harness {
         self.launch().await
     }
 
-    /// Deletes the namespace while the operator can still release its finalizers, and then stops
-    /// the operator. A control plane of the testkit's needs none of that.
+    /// Ends a test on a cluster of your own: deletes the namespace while the operator can still
+    /// remove its finalizers, and then stops the operator. On a control plane of the testkit, it
+    /// only stops the operator.
     ///
     /// # Errors
     /// If the namespace does not go.
@@ -81,12 +88,14 @@ impl Harness {
 
     /// Starts the harness's own operator, and waits until its watches and webhooks work.
     pub(super) async fn launch(&self) -> Result<(), Error> {
+        // After a restart, the new operator listens on the same port as the operator before it.
         if self.observer.had_webhooks() {
             webhooks::until_closed(self.webhook_port).await?;
         }
         let running = self.spawn_own_operator().await?;
         let status = running.status();
-        // An exploration may crash the operator while it starts, so it is stored before the wait.
+        // An exploration may crash the operator while it starts, and finds it in `self.running`. So
+        // the operator is stored there before the wait.
         *self.running.lock() = Some(running);
 
         let limit = self.patience.max(START_TIMEOUT);
@@ -94,10 +103,12 @@ impl Harness {
         if let Err(timeout) = until_within(limit, "the operator to start", has_started).await {
             return Err(self.failure(format!("{timeout}: {}", status.why_not_ready()), &[]));
         }
+        // The operator has ended while it started, as with a bad setting. `end` returns its error.
         if !status.is_running() {
             return self.end(Ending::Graceful).await;
         }
-        // A user's cluster may have several API servers, so one server's answer proves nothing.
+        // Wait until the API server calls the webhooks. The user's own cluster may have several API
+        // servers, where one server's answer proves nothing, so there the wait is left out.
         if self.observer.had_webhooks() && self.control_plane().is_some() {
             webhooks::until_in_effect(&self.admin, self.webhook_port).await?;
         }
@@ -132,6 +143,8 @@ impl Harness {
         running.end(ending).await.map_err(|error| self.failure(error, &[]))
     }
 
+    /// How far an exploration is with crashing and restarting the operator. Outside an exploration,
+    /// the phase is always `Up`.
     pub(super) fn phase(&self) -> Phase {
         match &self.interceptor {
             Some(interceptor) => interceptor.phase(),
@@ -139,7 +152,8 @@ impl Harness {
         }
     }
 
-    /// An operator that an exploration is restarting counts as running.
+    /// Whether any operator of the harness runs. An operator that an exploration is restarting
+    /// counts as running, so that the test's waits go on through the restart.
     pub(super) fn is_running(&self) -> bool {
         !self.phase().is_up() || self.observer.has_running_operator()
     }

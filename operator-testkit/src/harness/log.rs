@@ -6,15 +6,17 @@ use parking_lot::Mutex;
 use tracing::{level_filters::LevelFilter, subscriber::DefaultGuard};
 use tracing_subscriber::EnvFilter;
 
-/// Older lines are dropped.
+/// The log keeps this many lines, and drops the oldest.
 const MAX_LINES: usize = 10_000;
 const LINES_IN_AN_EXCERPT: usize = 40;
 
+/// The newest lines of the log, oldest first. Clones share the same lines.
 #[derive(Clone, Default)]
 pub(super) struct Log(Arc<Mutex<VecDeque<String>>>);
 
 impl Log {
-    /// Collects what the calling thread logs, until the guard is dropped.
+    /// Collects what the calling thread logs, until the guard is dropped. Each operator has a
+    /// thread of its own, which calls this method first.
     pub(super) fn capture_this_thread(self) -> DefaultGuard {
         let mut levels =
             EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();

@@ -2,6 +2,10 @@
 //!
 //! The operator runs on a thread of its own, and reaches the API server through a fault proxy. The
 //! test reaches the API server directly, so injected faults never affect the test's own requests.
+//!
+//! This file has the [`Harness`] and its accessors. Its other methods are in `lifecycle.rs` (start,
+//! stop and crash), `objects.rs` (apply, get and wait), `settle.rs` (wait until idle, and move the
+//! clock) and `explore/` (crash tests).
 
 mod builder;
 mod checks;
@@ -66,23 +70,28 @@ type BuildOperator = Arc<dyn Fn() -> Operator + Send + Sync>;
 pub struct Harness {
     // Fields are dropped in this order: whatever sends requests goes before the proxy and the
     // cluster.
+    /// The harness's own operator; `None` while it is stopped.
     running: Mutex<Option<RunningOperator>>,
+    /// Set if workloads become ready by themselves.
     running_workloads: Option<RunningWorkloads>,
     workloads: Workloads,
     proxy: FaultProxy,
     cluster: Cluster,
-    /// The test's client. In an exploration it goes through the interceptor.
+    /// The test's client. In a crash test ([`Harness::explore`]) it goes through `interceptor`.
     client: Client,
     /// The harness's own client, which never goes through the interceptor.
     admin: Client,
     login: OperatorLogin,
     namespace: String,
     build_operator: BuildOperator,
+    /// The runtime's hooks for tests: the handlers' calls, the pending work and the clock.
     observer: Arc<Observer>,
-    /// Set during an exploration.
+    /// Set during a crash test. It notes each write, and injects the fault at the chosen write.
     interceptor: Option<Arc<Interceptor>>,
+    /// The port at which the harness's own operator serves its webhooks, across restarts.
     webhook_port: u16,
     log: Log,
+    /// How long a wait lasts before it fails.
     patience: Duration,
 }
 
@@ -150,12 +159,13 @@ impl Harness {
         self.proxy.inject(fault)
     }
 
-    /// Every handler call that has ended, in that order, across restarts.
+    /// Every handler call that has ended, in the order of their ends, across restarts.
     pub fn calls(&self) -> Vec<HandlerCall> {
         self.observer.calls()
     }
 
-    /// The calls of the handlers with this name, or of the handler with this whole key.
+    /// The calls of the handlers with this name, such as `provision`, or of the one handler with
+    /// this key, such as `provision/create`.
     pub fn calls_of(&self, id: &str) -> Vec<HandlerCall> {
         let mut calls = self.calls();
         calls.retain(|call| call.handler == id || call.handler.split('/').next() == Some(id));

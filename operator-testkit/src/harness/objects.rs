@@ -1,4 +1,4 @@
-//! What a test does to objects, and how it waits for them.
+//! The methods of [`Harness`] with which a test applies objects, reads them and waits for them.
 
 use std::{any::TypeId, time::Duration};
 
@@ -15,6 +15,7 @@ use serde_json::Value;
 use super::Harness;
 use crate::{Error, Objects, error::Doing, until_within};
 
+/// How long `apply` waits for the API server to serve an object's kind.
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The fields that say where an object belongs.
@@ -99,11 +100,11 @@ impl Harness {
         serde_json::from_value(object).doing(format_args!("decode {} {name}", K::kind(&())))
     }
 
-    /// Waits until the object exists and `holds`.
+    /// Waits until the object exists and `holds` is true of it.
     ///
     /// # Errors
-    /// When the time is up. The text shows the object, its record and the end of the operator's
-    /// log.
+    /// When the time is up. The text shows the object, the record of its handlers' progress, and
+    /// the end of the operator's log.
     pub async fn until<K: Resource<DynamicType = ()> + DeserializeOwned + 'static>(
         &self,
         name: &str,
@@ -127,7 +128,9 @@ impl Harness {
         self.wait::<K, _>(name, "to be gone", |object| object.is_none().then_some(())).await
     }
 
-    /// Reads the object, which is `None` while it does not exist, until `check` returns something.
+    /// Reads the object again and again, until `check` returns `Some`. `check` gets `None` while
+    /// the object does not exist. `state` says in the error what was waited for, as in "to be
+    /// gone".
     async fn wait<K: Resource<DynamicType = ()> + 'static, T>(
         &self,
         name: &str,
@@ -154,6 +157,7 @@ impl Harness {
             .list(&Default::default())
             .await?
             .items;
+        // An Event's timestamps may be only in whole seconds, so sort by the order of the writes.
         events.sort_by_key(|event| {
             event.metadata.resource_version.as_ref().and_then(|version| version.parse::<u64>().ok())
         });

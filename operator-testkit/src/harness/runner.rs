@@ -28,16 +28,18 @@ pub(super) const START_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct RunningOperator {
     /// Sending on this channel stops the operator gracefully.
     stop: Option<oneshot::Sender<()>>,
-    /// Dropping this sender crashes the operator.
+    /// Nothing is sent on this channel. Dropping the sender crashes the operator.
     keep_alive: Option<oneshot::Sender<()>>,
     thread: JoinHandle<Result<(), Error>>,
-    status: Status,
+    status: OperatorStatus,
+    /// Held only so that the proxy closes together with the operator.
     _own_proxy: Option<FaultProxy>,
 }
 
 /// What an operator needs in order to start.
 pub(super) struct Launch {
     pub(super) operator: Operator,
+    /// The runtime's hooks for this start of the operator, which also run the operator.
     pub(super) observed: Arc<ObservedOperator>,
     pub(super) kubeconfig: Value,
     /// A proxy that serves only this operator, and closes when the operator ends.
@@ -45,6 +47,7 @@ pub(super) struct Launch {
     pub(super) log: Log,
 }
 
+/// How the test ends an operator.
 #[derive(Clone, Copy)]
 pub(super) enum Ending {
     /// As on SIGTERM.
@@ -53,18 +56,19 @@ pub(super) enum Ending {
     Crash,
 }
 
-/// Tells whether an operator is running and ready, and does not keep the operator alive.
+/// Tells whether an operator is running and ready. Only the operator's own future holds the
+/// `ObservedOperator`, so the `Weak` can be upgraded exactly while the operator runs.
 #[derive(Clone)]
-pub(super) struct Status(Weak<ObservedOperator>);
+pub(super) struct OperatorStatus(Weak<ObservedOperator>);
 
 impl RunningOperator {
     pub(super) fn spawn(launch: Launch) -> Result<Self, Error> {
         let Launch { operator, observed, kubeconfig, own_proxy, log } = launch;
-        // Only its owner can read a temporary file, which matters because this one holds a token.
+        // Only its owner can read a temporary file, which matters because a kubeconfig has a token.
         let file = NamedTempFile::new().doing("write a kubeconfig")?;
         std::fs::write(&file, kubeconfig.to_string()).doing("write a kubeconfig")?;
 
-        let status = Status(Arc::downgrade(&observed));
+        let status = OperatorStatus(Arc::downgrade(&observed));
         let (stop, stop_receiver) = oneshot::channel();
         let (keep_alive, crashed) = oneshot::channel();
         let run_until_crashed = async move {
@@ -91,7 +95,7 @@ impl RunningOperator {
         })
     }
 
-    /// Waits until its watches are live.
+    /// Waits until the operator's watches are live.
     ///
     /// # Errors
     /// The operator's own error if it ends first, or the report of `/readyz` after a minute.
@@ -108,12 +112,12 @@ impl RunningOperator {
         Err(Error::Other("the operator ended before it was ready".into()))
     }
 
-    /// Whether it has yet to end.
+    /// Whether the operator is still running.
     pub fn is_running(&self) -> bool {
         self.status.is_running()
     }
 
-    /// Stops it as SIGTERM would.
+    /// Stops the operator as SIGTERM would.
     ///
     /// # Errors
     /// As [`ended`](Self::ended).
@@ -121,7 +125,8 @@ impl RunningOperator {
         self.end(Ending::Graceful).await
     }
 
-    /// Waits until it ends by itself, as it does when it cannot start or gives up on a watch.
+    /// Waits until the operator ends by itself, as it does when it cannot start or gives up on a
+    /// watch.
     ///
     /// # Errors
     /// The error that the operator ended with, or that it still runs after a minute.
@@ -143,12 +148,12 @@ impl RunningOperator {
         self.ended().await
     }
 
-    pub(super) fn status(&self) -> Status {
+    pub(super) fn status(&self) -> OperatorStatus {
         self.status.clone()
     }
 }
 
-impl Status {
+impl OperatorStatus {
     pub(super) fn is_running(&self) -> bool {
         self.0.strong_count() > 0
     }
@@ -166,7 +171,9 @@ impl Status {
     }
 }
 
-/// A dropped sender means a crash, so it must not begin a graceful stop.
+/// Waits for the signal to stop gracefully. If the sender is dropped instead, the test has dropped
+/// the [`RunningOperator`], which means a crash. No graceful stop may begin then, so this function
+/// never returns.
 async fn until_sent(receiver: oneshot::Receiver<()>) {
     if receiver.await.is_err() {
         pending().await

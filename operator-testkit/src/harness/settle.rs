@@ -1,4 +1,7 @@
 //! Waits until the operator has nothing left to do, and moves its clock.
+//!
+//! The operator runs in the test's process, so the harness's `observer` can read its queues, and
+//! compare its objects with those that the API server lists. No wait here is for a fixed time.
 
 use std::time::{Duration, Instant};
 
@@ -7,12 +10,14 @@ use operator_runtime::__private::{PendingWork, WaitFor};
 use super::Harness;
 use crate::{Error, until_within};
 
+/// How many of the busy objects the error of a timeout shows.
 const OBJECTS_SHOWN: usize = 3;
 
 impl Harness {
-    /// Waits until the operator has seen every change and has nothing to do. A handler that is
-    /// being retried counts as something to do; one that is parked, `Waiting` or due later does
-    /// not.
+    /// Waits until the operator has seen every change and has nothing to do.
+    ///
+    /// A handler that is being retried counts as something to do. A handler does not count if it
+    /// has failed for good (is parked), has returned `Waiting`, or is due only later.
     ///
     /// # Errors
     /// When the time is up. The text shows the objects, their records and the end of the operator's
@@ -24,10 +29,10 @@ impl Harness {
     /// Moves the operator's clock forward, and waits for the work that is then due. It first waits
     /// for the work that is due now. The clock stays ahead through restarts.
     ///
-    /// Timers, back-offs, requeues, `deadline`, `debounce` and `Stop::sleep` follow it. `timeout`,
-    /// `rate`, the API server and a handler's own sleeps do not. A timer that is due many times
-    /// over runs once. A daemon or a source is woken but not waited for, and its sleep counts only
-    /// what passes after it has begun.
+    /// Timers, back-offs, requeues, `deadline`, `debounce` and `Stop::sleep` follow that clock.
+    /// `timeout`, `rate`, the API server and a handler's own sleeps do not. A timer that is due
+    /// many times over runs once. A daemon or a source is woken, but not waited for. A sleep that
+    /// it begins after the move is not shortened by the move.
     ///
     /// # Errors
     /// As [`settle`](Self::settle), except that a handler may be failing.
@@ -37,8 +42,8 @@ impl Harness {
         self.finish_due_work().await
     }
 
-    /// The clock can also be moved while the operator is stopped. Then there is no work to wait
-    /// for.
+    /// Waits for the work that is due now. A test may move the clock while the operator is stopped,
+    /// and then there is no work to wait for.
     async fn finish_due_work(&self) -> Result<(), Error> {
         if self.is_running() {
             self.until_idle(WaitFor::DueWork).await?;
@@ -73,11 +78,13 @@ impl Harness {
         let phase = self.phase();
         let pending = self.observer.pending_work(self.admin.clone(), wait_for).await;
 
-        // An exploration may have crashed the operator during the check.
+        // In a crash test (`explore`), the operator may have been crashed or restarted during the
+        // check. An empty result would then prove nothing.
         if !phase.is_up() || phase != self.phase() {
             return vec![PendingWork::new("the operator is being restarted")];
         }
         let pending = pending.unwrap_or_else(|error| vec![PendingWork::new(error.to_string())]);
+        // Workloads matter only if the operator is idle, and the test lets them become ready.
         if !pending.is_empty() || self.running_workloads.is_none() {
             return pending;
         }

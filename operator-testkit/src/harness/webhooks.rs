@@ -1,4 +1,8 @@
 //! What an operator's webhooks need from the harness: two waits around its start, and a clean-up.
+//!
+//! Before a restart, the harness waits for the webhook port to be free. After each start, it waits
+//! until the API server calls the webhooks, so that the test's first write does not get past them.
+//! When the harness is dropped, it removes the webhook configurations.
 
 use kube::Client;
 use serde_json::{Value, json};
@@ -10,7 +14,8 @@ const CONFIGURATIONS: [&str; 2] = [
     "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations",
     "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
 ];
-/// In `default`, where the operator's own webhooks do not apply.
+/// Where the probe of [`until_in_effect`] sends its dry runs. They go to the namespace `default`,
+/// where the operator's own webhooks do not apply.
 const DRY_RUN_POD_TEMPLATES: &str = "/api/v1/namespaces/default/podtemplates?dryRun=All";
 
 /// Waits until the last operator's webhook port is free. If another test's thread is starting a
@@ -24,10 +29,11 @@ pub(super) async fn until_closed(port: u16) -> Result<(), Error> {
 
 /// Waits until the API server calls the operator's webhooks.
 ///
-/// The server begins to use a configuration a moment after it has stored it, and takes the
-/// configurations of one kind in order. So this function adds a probe: a later configuration whose
-/// webhook always fails, for one dry run only. Once that dry run fails, the operator's earlier
-/// configuration is in use too.
+/// The server begins to use a webhook configuration a moment after storing it, and takes up the
+/// configurations of one kind in order. So this function adds a *probe*: a later configuration
+/// whose webhook always fails, and which selects only one made-up PodTemplate. Once a dry run of
+/// creating that PodTemplate fails, the probe is in use, and so is the operator's earlier
+/// configuration.
 pub(super) async fn until_in_effect(client: &Client, port: u16) -> Result<(), Error> {
     let templates = Objects::new(client.clone(), DRY_RUN_POD_TEMPLATES);
     for path in CONFIGURATIONS {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::{Error, error::Doing};
 
 /// 128 random bits in hexadecimal, for use as a bearer token.
-pub(crate) fn secret() -> Result<String, Error> {
+pub(crate) fn random_token() -> Result<String, Error> {
     let random = ring::rand::generate(&ring::rand::SystemRandom::new()).doing("make a token")?;
     Ok(format!("{:032x}", u128::from_le_bytes(random.expose())))
 }

@@ -6,10 +6,10 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{ControlPlane, access::secret, ports::Ports, runtime};
+use super::{ControlPlane, access::random_token, ports::Ports, runtime};
 use crate::{Error, audit, binaries, certificates::Authority, error::Doing, process::Watchdog};
 
-/// How often a start is tried, if another process keeps taking one of its ports.
+/// How many times a start is tried, if other processes keep taking one of its ports.
 const MAX_ATTEMPTS: u32 = 3;
 
 /// How a [`ControlPlane`] is to be started.
@@ -92,7 +92,8 @@ impl ControlPlaneBuilder {
     /// Makes one attempt to start, with a new folder and new ports.
     async fn try_start(&self, binaries: PathBuf) -> Result<ControlPlane, Error> {
         let folder = TempDir::with_prefix("operator-testkit-").doing("make a temporary folder")?;
-        // The pause lets the other watchdogs kill the programs that write to the folder.
+        // If the test's process is killed, this watchdog removes the folder. Each program has a
+        // watchdog too, and the pause lets those kill the programs that still write to the folder.
         let folder_watchdog = Watchdog::new("sleep 1; rm -rf \"$1\"", folder.path())?;
         let mut plane = ControlPlane {
             controllers: None,
@@ -103,7 +104,7 @@ impl ControlPlaneBuilder {
             binaries,
             flags: self.flags.clone(),
             ports: Ports::pick()?,
-            admin_token: secret()?,
+            admin_token: random_token()?,
             client_authority: Authority::new()?,
             audit: Mutex::default(),
         };
@@ -140,5 +141,6 @@ fn write_files(plane: &ControlPlane) -> Result<(), Error> {
     plane.write("audit-policy.json", audit::POLICY)?;
     let kubeconfig = plane.kubeconfig_with(json!({"token": plane.admin_token}));
     plane.write("kubeconfig", kubeconfig.to_string())?;
+    // There is no CA to replace yet, so this call writes the first CA and server certificate.
     plane.replace_certificate_authority()
 }

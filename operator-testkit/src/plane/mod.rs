@@ -28,7 +28,7 @@ use tempfile::TempDir;
 pub use self::builder::ControlPlaneBuilder;
 use self::ports::Ports;
 pub(crate) use self::{
-    access::{client, kubeconfig, secret},
+    access::{client, kubeconfig, random_token},
     ports::free_port,
 };
 use crate::{

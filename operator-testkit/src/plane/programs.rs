@@ -65,6 +65,7 @@ impl ControlPlane {
     /// Waits until the API server is ready. Fails at once if etcd or the API server exits.
     async fn until_ready(&self) -> Result<(), Error> {
         let client = self.client()?;
+        // `Some` ends the wait, with success or with the error of a program that has exited.
         let check = async || {
             if let Err(exited) = self.check_running() {
                 return Some(Err(exited));

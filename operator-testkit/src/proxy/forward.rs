@@ -1,4 +1,7 @@
 //! Takes one request to the API server, unless a fault delays it or answers in the server's place.
+//!
+//! The fault proxy calls [`forward`] for each request of the operator. [`fault::claim`] picks the
+//! injected fault that applies at each stage, and counts it as used.
 
 use std::io;
 

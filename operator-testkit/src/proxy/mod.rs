@@ -30,8 +30,9 @@ pub struct FaultProxy {
     /// Where [`kubeconfig`](Self::kubeconfig) writes its files.
     folder: PathBuf,
     upstream: Upstream,
+    /// The faults in force. It is a channel, so that a reply under way learns of each change.
     faults: watch::Sender<Faults>,
-    /// A send freezes the connections that are open at that moment.
+    /// A send on this channel [freezes](Self::freeze_connections) the connections that are open.
     freeze: watch::Sender<()>,
     /// The task that accepts connections. Dropping the set ends the task and its connections.
     _server: JoinSet<()>,
@@ -52,9 +53,13 @@ impl FaultProxy {
     /// Starts a proxy that forwards requests with the credentials of `client`, for a test on the
     /// user's own cluster. Any local process can connect to the proxy, so it forwards only requests
     /// whose bearer token is `password`.
-    pub(crate) async fn lending(client: Client, password: &str) -> Result<Self, Error> {
+    pub(crate) async fn start_with_credentials(
+        client: Client,
+        password: &str,
+    ) -> Result<Self, Error> {
         let required_authorization = Some(format!("Bearer {password}"));
         let upstream = Upstream { client, required_authorization };
+        // A harness never has this proxy write a kubeconfig, so the proxy needs no folder.
         Self::listen(upstream, PathBuf::new(), watch::Sender::default()).await
     }
 
@@ -113,8 +118,8 @@ impl FaultProxy {
         Injected { fault, faults: self.faults.clone() }
     }
 
-    /// The connections that are open now stay open and carry nothing more, as when a NAT forgets
-    /// them.
+    /// Makes the connections that are open now carry nothing more, without closing them, as when a
+    /// NAT forgets them. New connections work.
     pub fn freeze_connections(&self) {
         self.freeze.send_replace(());
     }

@@ -1,4 +1,5 @@
-//! Brings the body of the server's reply back to the client, and applies faults to it on the way.
+//! The fault proxy's way back: brings the body of the API server's reply to the client, and applies
+//! the test's faults to the body on the way. `forward.rs` makes a [`Relay`] for each reply.
 //!
 //! The body is passed on in *pieces*. A piece of a watch is one line, which is one event. Any other
 //! reply is a single piece. The faults are looked up again for each piece, so a fault also reaches

@@ -1,4 +1,7 @@
 //! Stands in for the controllers that provision, bind, grow and release volume claims.
+//!
+//! A test's control plane runs none of those controllers. [`Workloads`] calls this file for each
+//! claim, again and again, and each call makes at most one change to the claim.
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use serde_json::{Value, json};

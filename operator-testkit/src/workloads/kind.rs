@@ -1,4 +1,4 @@
-//! The kinds of workload that [`Workloads`](super::Workloads) advances.
+//! The kinds of workload whose controllers [`Workloads`](super::Workloads) stands in for.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    /// In the order in which a step advances them.
+    /// In the order in which `Workloads::step` updates them.
     pub(super) const ALL: [Self; 5] =
         [Self::Deployment, Self::StatefulSet, Self::DaemonSet, Self::Job, Self::Pod];
 

@@ -65,9 +65,9 @@ struct Shared {
     namespace: String,
     /// The message of each workload that is to fail, by kind and name.
     failures: Mutex<HashMap<(Kind, String), String>>,
-    /// Locked while workloads are advanced. Without it, a step that began before a call of `fail`
-    /// could make the workload ready again afterwards.
-    turn: tokio::sync::Mutex<()>,
+    /// Locked while workloads are advanced. Without this lock, a step that began before a call of
+    /// `fail` could make the workload ready again afterwards.
+    advancing: tokio::sync::Mutex<()>,
     /// How many writes have been made.
     writes: AtomicUsize,
 }
@@ -89,7 +89,7 @@ impl Workloads {
             client,
             namespace: namespace.into(),
             failures: Mutex::default(),
-            turn: tokio::sync::Mutex::default(),
+            advancing: tokio::sync::Mutex::default(),
             writes: AtomicUsize::new(0),
         }))
     }
@@ -122,7 +122,7 @@ impl Workloads {
     /// # Errors
     /// The first refusal from the server. The other workloads advance all the same.
     pub async fn step(&self) -> Result<bool, Error> {
-        let _turn = self.0.turn.lock().await;
+        let _advancing = self.0.advancing.lock().await;
         let writes_before = self.writes();
         // One workload that the server refuses must not stop the others, so errors wait until the
         // end.
@@ -183,7 +183,7 @@ impl Workloads {
 
     /// Waits for one workload to exist, and advances it until it is in its final state.
     async fn finish(&self, kind: Kind, name: &str) -> Result<(), Error> {
-        let check = async || match self.try_finish(kind, name).await {
+        let check = async || match self.advance_once(kind, name).await {
             Ok(true) => Some(Ok(())),
             Ok(false) => None,
             Err(error) => Some(Err(error)),
@@ -191,12 +191,13 @@ impl Workloads {
         until(&format!("the {kind} {name}"), check).await?
     }
 
-    /// Advances one workload once. Returns whether it exists and was in its final state already.
-    async fn try_finish(&self, kind: Kind, name: &str) -> Result<bool, Error> {
-        let _turn = self.0.turn.lock().await;
+    /// Advances one workload once. Returns whether the workload exists and needed no write, which
+    /// means that it was in its final state already.
+    async fn advance_once(&self, kind: Kind, name: &str) -> Result<bool, Error> {
+        let _advancing = self.0.advancing.lock().await;
         let writes_before = self.writes();
         let Some(workload) = self.of_kind(kind).get(name).await? else { return Ok(false) };
-        let wanted = match self.failure(kind, name) {
+        let wanted = match self.planned_failure(kind, name) {
             Some(_) => Ending::Failed,
             None => Ending::Succeeded,
         };
@@ -212,7 +213,7 @@ impl Workloads {
 
     /// Makes the next writes for one workload. `pods` is the result of [`Self::pods_for`].
     async fn advance(&self, kind: Kind, workload: &Value, pods: &[Value]) -> Result<(), Error> {
-        let failure = self.failure(kind, name(workload));
+        let failure = self.planned_failure(kind, name(workload));
         let status = match kind {
             Kind::StatefulSet => return self.advance_set(workload, pods).await,
             _ if is_left_alone(kind, workload) => return Ok(()),
@@ -220,6 +221,7 @@ impl Workloads {
             Kind::DaemonSet => status::daemon_set(workload, failure.as_deref()),
             Kind::Job => status::job(workload, failure.as_deref()),
             Kind::Pod => {
+                // A StatefulSet that is to fail keeps its pods unready.
                 let failure = failure.or_else(|| self.failure_of_owning_set(workload));
                 status::pod(workload, failure.as_deref())
             }
@@ -233,7 +235,7 @@ impl Workloads {
     }
 
     /// The message that a workload is to fail with, or `None` if it is to succeed.
-    fn failure(&self, kind: Kind, name: &str) -> Option<String> {
+    fn planned_failure(&self, kind: Kind, name: &str) -> Option<String> {
         self.0.failures.lock().get(&(kind, name.into())).cloned()
     }
 

@@ -1,8 +1,11 @@
 //! Stands in for the StatefulSet controller, and for what the garbage collector does to its pods.
 //!
 //! A StatefulSet gets real Pod and PersistentVolumeClaim objects, since operators of databases read
-//! and delete those. Unlike the real controller, this one works on all pods at once, and not in the
-//! order of their ordinals.
+//! and delete those. Unlike the real controller, the stand-in works on all pods at once, and not in
+//! the order of their ordinals.
+//!
+//! To *advance* an object is to make the next writes that its controller would make. [`Workloads`]
+//! advances each set again and again, until the set needs no more writes.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -110,11 +113,14 @@ impl Workloads {
         let has_old_template = pod["metadata"]["labels"][REVISION_LABEL] != revision(set);
         let replaces_old_pods = set["spec"]["updateStrategy"]["type"] != "OnDelete";
         if (has_old_template && replaces_old_pods) || !is_owned_by(pod, set) {
-            // A later step creates the pod again.
+            // The pod is outdated, or belongs to another set, such as a deleted set of this name.
+            // The next time that the set is advanced, it gets a new pod.
             return self.delete_pod(pod).await;
         }
-        let failure =
-            self.failure(Kind::Pod, name(pod)).or(self.failure(Kind::StatefulSet, name(set)));
+        // The test can make one pod fail, or the whole set.
+        let failure = self
+            .planned_failure(Kind::Pod, name(pod))
+            .or(self.planned_failure(Kind::StatefulSet, name(set)));
         self.set_status(&pods, pod, status::pod(pod, failure.as_deref())).await
     }
 
@@ -141,7 +147,7 @@ impl Workloads {
     /// The message that the pod's StatefulSet is to fail with, if there is such a set.
     pub(super) fn failure_of_owning_set(&self, pod: &Value) -> Option<String> {
         let set_name = owning_set(pod)?["name"].as_str()?;
-        self.failure(Kind::StatefulSet, set_name)
+        self.planned_failure(Kind::StatefulSet, set_name)
     }
 }
 

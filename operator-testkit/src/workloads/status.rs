@@ -1,4 +1,5 @@
-//! The status that each kind's controller would write in the end.
+//! The status that each kind's controller would write in the end. A test's control plane runs no
+//! such controllers, so `Workloads` writes these statuses in their place.
 //!
 //! Each status is a merge patch, in which `null` removes a field. Where a function takes a
 //! `failure`, that is the message which the test wants the workload to fail with. With `None`, the
@@ -83,7 +84,8 @@ pub(super) fn deployment(deployment: &Value, failure: Option<&str>) -> Value {
     })
 }
 
-/// The status reports every pod as being at `revision`.
+/// `revision` is the hash of the set's pod template. The status reports every pod as having that
+/// revision, so no rollout is under way.
 pub(super) fn stateful_set(set: &Value, ready_pods: usize, revision: &str) -> Value {
     let replicas = replicas(set);
     json!({

@@ -1,7 +1,7 @@
-//! The writes that advance a workload.
+//! The writes with which [`Workloads`] stands in for the kubelet and the workload controllers.
 //!
-//! Each write is counted. A step compares the count before and after, to learn whether it has
-//! changed anything. Each patch applies only to the state of the object that it was worked out
+//! Each write is counted. `Workloads::step` compares the count before and after its work, to learn
+//! whether it has changed anything. Each patch carries the `resourceVersion` that it was worked out
 //! from, so it never overwrites what the operator or the test has written since.
 
 use std::sync::atomic::Ordering;

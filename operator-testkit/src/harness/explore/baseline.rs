@@ -1,5 +1,9 @@
 //! What two clean runs have in common, and how a run with a fault differs from that.
 //!
+//! A crash test plays the test's scenario twice with no fault. Those *clean runs* say where faults
+//! can be injected ([`Baseline::points`]), and how each run with a fault must end
+//! ([`Baseline::findings`]).
+//!
 //! Most fields must end with the same value in every run. Times may differ. So may a field that
 //! differs between the two clean runs, such as a generated password: it *varies by nature*.
 //!
@@ -22,12 +26,14 @@ use super::{
     write::{Author, ObjectKey, StableNames},
 };
 
-/// A text that is shorter than this could be part of another text by chance.
+/// A text counts as copied into another text only if it has this many bytes. A shorter text could
+/// be part of another text by chance.
 const SHORTEST_PART: usize = 8;
 
 /// The two clean runs, and what follows from comparing them.
 pub(super) struct Baseline {
     pub(super) clean: [Outcome; 2],
+    /// The objects that have the same name in both clean runs.
     pub(super) stable: Arc<StableNames>,
     /// The fields that vary by nature. Times are not among them, since any time may differ.
     pub(super) varying: BTreeSet<Field>,
@@ -68,6 +74,7 @@ impl Baseline {
     /// All that is wrong with a run that had a fault. Each finding is a line for the report.
     pub(super) fn findings(&self, run: &Outcome) -> Vec<String> {
         let mut findings = run.failures.clone();
+        // A run that broke off, as when its scenario failed, has no end state to compare.
         if run.is_complete {
             findings.extend(self.differences(run, "a clean run"));
             findings.extend(self.regenerated_values(run));
@@ -127,8 +134,8 @@ impl Baseline {
     pub(super) fn regenerated_values(&self, run: &Outcome) -> Vec<String> {
         let mut findings = Vec::new();
         for field in &self.varying {
-            // Changes are counted over all objects with one general key, so the first stands for
-            // them all.
+            // Objects with generated names, such as several Jobs, share one key with `*` for the
+            // name. `count_changes` covers all of them at once, so check only the first.
             if field.slot.index > 0 {
                 continue;
             }
@@ -145,8 +152,8 @@ impl Baseline {
         findings
     }
 
-    /// How often the operator replaced one value of `field` by another, in the objects that have
-    /// the field's general key.
+    /// How often the operator replaced one value of `field` by another. If the field's object has a
+    /// generated name, all such objects of its resource and namespace count.
     fn count_changes(&self, run: &Outcome, field: &Field) -> usize {
         let mut last_values = BTreeMap::new();
         let mut changes = 0;
@@ -260,8 +267,8 @@ fn object_keys(run: &Outcome) -> BTreeSet<ObjectKey> {
     written.chain(at_end).cloned().collect()
 }
 
-/// The fields that two clean runs end with different values of, where both values could have been
-/// generated.
+/// The fields that vary by nature: the two clean runs end with different values for them, and both
+/// values could have been generated.
 fn varying_fields(first: &EndState<'_>, second: &EndState<'_>) -> BTreeSet<Field> {
     let mut varying = BTreeSet::new();
     for (slot, object) in &first.objects {

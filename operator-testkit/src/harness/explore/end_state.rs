@@ -1,7 +1,9 @@
-//! Pairs each object at the end of one run with its counterpart in another run.
+//! Pairs each object at the end of one run with its counterpart in another run. A crash test plays
+//! the same scenario in many runs, and `baseline.rs` compares how those runs end.
 //!
-//! An object with a stable name is paired by that name. Objects with generated names are paired by
-//! their order: the second such Job of one run with the second such Job of the other.
+//! An object with a *stable* name, which is the same in both runs without a fault, is paired by
+//! that name. Objects with generated names are paired by their order: the second such Job of one
+//! run with the second such Job of the other run.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -12,7 +14,8 @@ use super::{
     write::{ObjectKey, StableNames},
 };
 
-/// What an object has in common with its counterparts in other runs.
+/// An object's place in the end state. Objects of different runs are counterparts if they have the
+/// same slot.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Slot {
     /// The object's key, with `*` for a generated name.

@@ -1,4 +1,8 @@
-//! The course of one exploration: two clean runs, and then one run for each fault point.
+//! The course of one *exploration*, which is one call of `Harness::explore`.
+//!
+//! The test's scenario is played twice with no fault. Those *clean runs* are the baseline. The
+//! scenario is then played once for each *fault point*, such as a crash before one write, and each
+//! such run must end like the clean runs.
 //!
 //! An exploration that has tested nothing must not pass. So it fails if the operator writes
 //! nothing, or if no run reaches its fault point.
@@ -81,6 +85,7 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
     /// Makes a run with no fault, and fails if that run is of no use as a baseline.
     async fn clean_run(&self, earlier: &EarlierRuns<'_>) -> Result<Outcome, Error> {
         let run = self.run(earlier, None).await?;
+        // A write's key has the placeholder `NAMESPACE` in place of the run's own namespace.
         if !self.has_plane_for_each_run()
             && let Some(write) = run.writes.iter().find(|write| write.object.namespace != NAMESPACE)
         {
@@ -101,7 +106,7 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
         Ok(run)
     }
 
-    /// Thins the points out to `max_fault_points`, and says so if that skips any.
+    /// Keeps at most `max_fault_points` of the points, evenly spread, and prints how many it skips.
     fn within_limit(&self, points: Vec<FaultPoint>) -> Vec<FaultPoint> {
         let limit = self.setup.checks.max_fault_points.unwrap_or(DEFAULT_MAX_FAULT_POINTS);
         let count = points.len();
@@ -173,7 +178,9 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
         matches!(self.builder.choice, ClusterChoice::Own)
     }
 
-    /// A run mostly waits, so several can share a core. But starting a control plane takes a core.
+    /// How many runs go side by side. A run mostly waits, so three runs can share a core. But a run
+    /// that starts its own control plane needs a whole core. The upper limits keep a large machine
+    /// from starting dozens of runs at once.
     fn runs_at_once(&self) -> usize {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         if self.has_plane_for_each_run() { cores.min(4) } else { (3 * cores).min(12) }

@@ -1,4 +1,5 @@
-//! Turns an object into a flat map of fields that can be compared between runs.
+//! Turns an object into a flat map of fields, so that a crash test can compare how its runs end.
+//! Each *run* plays the test's scenario once, in a namespace of its own.
 //!
 //! Two correct runs differ in their namespace, their UIDs, the bookkeeping of the server and the
 //! SDK, and the order in which conditions and finalizers were added. All of that is removed or
@@ -22,6 +23,7 @@ pub(super) type Fields = BTreeMap<String, Value>;
 
 /// Reads the fields of the objects of one run.
 pub(super) struct Reader<'a> {
+    /// The operator's name, from which the keys of its own annotations and labels are made.
     pub(super) operator: &'a OperatorName,
     /// The fields that the test allows to differ. They are left out, with all that is below them.
     pub(super) ignored: &'a [FieldPath],
@@ -32,6 +34,7 @@ pub(super) struct Reader<'a> {
 }
 
 impl Reader<'_> {
+    /// The fields of `object`, without all that depends on the run.
     pub(super) fn fields(&self, key: &ObjectKey, object: &Value) -> Fields {
         let generation = &object["metadata"]["generation"];
         let mut object = without_bookkeeping(object.clone(), self.operator);
@@ -60,7 +63,8 @@ impl Reader<'_> {
     }
 }
 
-/// Their order depends on which was added first, which a fault may change.
+/// The order of conditions and of finalizers depends on which was added first, and a fault may
+/// change that.
 fn sort_conditions_and_finalizers(object: &mut Value) {
     for pointer in ["/status/conditions", "/metadata/finalizers"] {
         if let Some(Value::Array(items)) = object.pointer_mut(pointer) {
@@ -75,7 +79,7 @@ fn decode_secret_data(secret: &mut Value) {
     let Some(Value::Object(data)) = secret.get_mut("data") else { return };
     for value in data.values_mut() {
         match serde_json::from_value::<Option<ByteString>>(value.clone()) {
-            Ok(Some(bytes)) => *value = bytes.0.escape_ascii().to_string().into(),
+            Ok(Some(ByteString(bytes))) => *value = bytes.escape_ascii().to_string().into(),
             // The server may send an empty value as `null`.
             Ok(None) => *value = "".into(),
             // A value that is not base64 is compared as it is.

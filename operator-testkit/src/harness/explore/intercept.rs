@@ -1,5 +1,10 @@
 //! Notes each write of one run, and injects the run's fault when its write comes.
 //!
+//! In a crash test, each *run* plays the test's function, the *scenario*, with at most one fault. A
+//! [`FaultPoint`] says what goes wrong (a [`Mishap`]) and at which write. The interceptor does not
+//! end the operator itself: it moves the run to the [`Phase`] `Crashing`, which `supervisor.rs`
+//! waits for.
+//!
 //! ```text
 //! operator --> fault proxy --> interceptor --> API server
 //! scenario ------------------> interceptor --> API server
@@ -43,10 +48,11 @@ const WEBHOOK_RETRY_PAUSE: Duration = Duration::from_millis(100);
 pub(in crate::harness) struct Interceptor {
     /// The run's own namespace.
     namespace: String,
-    /// Needed to name a write as the fault point does.
+    /// The objects whose names are the same in each run. A write to any other object has `*` in its
+    /// name, both here and in the fault point.
     stable: Arc<StableNames>,
     phase: watch::Sender<Phase>,
-    seen: Mutex<Seen>,
+    so_far: Mutex<SoFar>,
     /// Each write of the operator takes a read lock, from before it is sent until it is noted. So
     /// whoever has the write lock knows that the server has stored no write that is not noted.
     write_gate: RwLock<()>,
@@ -54,7 +60,7 @@ pub(in crate::harness) struct Interceptor {
 
 /// What has happened in the run so far.
 #[derive(Default)]
-struct Seen {
+struct SoFar {
     /// The fault that is still to come. `None` in a clean run, after the fault has been injected,
     /// and once the scenario is over.
     coming_fault: Option<FaultPoint>,
@@ -81,7 +87,7 @@ impl Interceptor {
             namespace: namespace.into(),
             stable,
             phase: watch::Sender::new(Phase::Starting),
-            seen: Mutex::new(Seen { coming_fault: fault, ..Seen::default() }),
+            so_far: Mutex::new(SoFar { coming_fault: fault, ..SoFar::default() }),
             write_gate: RwLock::default(),
         }
     }
@@ -119,40 +125,41 @@ impl Interceptor {
 
     /// The writes that the server has accepted so far, oldest first.
     pub(super) fn writes(&self) -> Vec<Write> {
-        self.seen.lock().writes.clone()
+        self.so_far.lock().writes.clone()
     }
 
     pub(super) fn last_write(&self) -> Option<Instant> {
-        self.seen.lock().last_write
+        self.so_far.lock().last_write
     }
 
     pub(super) fn has_injected_fault(&self) -> bool {
-        self.seen.lock().writes_before_fault.is_some()
+        self.so_far.lock().writes_before_fault.is_some()
     }
 
-    /// Notes that an event of the late watch has been delayed, so the run has had its fault.
+    /// Notes that `late_watch.rs` has delayed a watch event, so the run has had its fault. A late
+    /// watch lasts for the whole run, so no write counts as coming before it.
     pub(super) fn note_late_event(&self) {
-        self.seen.lock().writes_before_fault.get_or_insert(0);
+        self.so_far.lock().writes_before_fault.get_or_insert(0);
     }
 
     /// Makes sure that the fault is not injected from now on, if it has not been yet.
     pub(super) fn cancel_fault(&self) {
-        self.seen.lock().coming_fault = None;
+        self.so_far.lock().coming_fault = None;
     }
 
     /// An outcome that has the writes and watches so far, and no end state yet.
     pub(super) fn outcome_so_far(&self) -> Outcome {
-        let seen = self.seen.lock();
+        let so_far = self.so_far.lock();
         Outcome {
-            writes: seen.writes.clone(),
-            writes_before_fault: seen.writes_before_fault,
-            watched: seen.watched.clone(),
+            writes: so_far.writes.clone(),
+            writes_before_fault: so_far.writes_before_fault,
+            watched: so_far.watched.clone(),
             ..Outcome::default()
         }
     }
 
-    /// Wraps the client that forwards the requests of one start of the operator. `operator` cannot
-    /// be upgraded once that operator has ended.
+    /// Wraps the client that forwards the requests of one start of the operator. Once that operator
+    /// has ended, the `Weak` is dead, and the wrapper answers no more requests.
     pub(in crate::harness) fn for_operator(
         self: Arc<Self>,
         client: Client,
@@ -228,7 +235,8 @@ impl Interceptor {
             None => exchange(&client, &head, &body).await?,
         };
         // After a crash, the server refuses whatever needs a webhook of the operator. A person
-        // would try again until the webhook is back, so do that for the scenario.
+        // would try again until the webhook is back, so do that for the scenario. In the phase `Up`
+        // there has been no crash, so a webhook's failure is real and is passed on.
         for _ in 0..MAX_WEBHOOK_RETRIES {
             if self.phase() == Phase::Up || !is_webhook_failure(&reply) {
                 break;
@@ -267,29 +275,29 @@ impl Interceptor {
         if is_watch(head)
             && let Some(target) = Target::parse(head.uri.path())
         {
-            self.seen.lock().watched.insert(target.id.to_string());
+            self.so_far.lock().watched.insert(target.id.to_string());
         }
     }
 
     /// Notes a write, if the server has accepted it. If the run's fault is a crash after this write
     /// or the loss of its reply, injects the fault and returns its mishap.
     fn note_write(&self, mut write: Write, reply: &Response<Bytes>) -> Option<Mishap> {
-        let mut seen = self.seen.lock();
-        seen.last_write = Some(Instant::now());
-        if !reply.status().is_success() || seen.writes.len() >= MAX_WRITES {
+        let mut so_far = self.so_far.lock();
+        so_far.last_write = Some(Instant::now());
+        if !reply.status().is_success() || so_far.writes.len() >= MAX_WRITES {
             return None;
         }
         write.set_reply(reply.status(), reply.body(), &self.namespace);
         let due = match write.author {
             Author::Operator => [Mishap::CrashAfter, Mishap::LostReply]
                 .into_iter()
-                .find(|mishap| self.is_due(*mishap, &write, &seen)),
+                .find(|mishap| self.is_due(*mishap, &write, &so_far)),
             Author::Scenario => None,
         };
         // The write is added first, since it counts as coming before the fault.
-        seen.writes.push(write);
+        so_far.writes.push(write);
         if let Some(mishap) = due {
-            self.inject(mishap, &mut seen);
+            self.inject(mishap, &mut so_far);
         }
         due
     }
@@ -297,25 +305,25 @@ impl Interceptor {
     /// Injects the run's fault if it is `mishap` at `write`, which has not been sent yet. Returns
     /// whether it did.
     fn inject_if_due(&self, mishap: Mishap, write: &Write) -> bool {
-        let mut seen = self.seen.lock();
-        let is_due = self.is_due(mishap, write, &seen);
+        let mut so_far = self.so_far.lock();
+        let is_due = self.is_due(mishap, write, &so_far);
         if is_due {
-            self.inject(mishap, &mut seen);
+            self.inject(mishap, &mut so_far);
         }
         is_due
     }
 
     /// Whether the fault that is still to come is `mishap` at `write`.
-    fn is_due(&self, mishap: Mishap, write: &Write, seen: &Seen) -> bool {
-        let Some(fault) = &seen.coming_fault else { return false };
-        fault.mishap == mishap && fault.at == write.name(&seen.writes, &self.stable)
+    fn is_due(&self, mishap: Mishap, write: &Write, so_far: &SoFar) -> bool {
+        let Some(fault) = &so_far.coming_fault else { return false };
+        fault.mishap == mishap && fault.at == write.name(&so_far.writes, &self.stable)
     }
 
     /// Notes that the fault happens now, and has the supervisor crash the operator if the mishap
     /// calls for that.
-    fn inject(&self, mishap: Mishap, seen: &mut Seen) {
-        seen.coming_fault = None;
-        seen.writes_before_fault = Some(seen.writes.len());
+    fn inject(&self, mishap: Mishap, so_far: &mut SoFar) {
+        so_far.coming_fault = None;
+        so_far.writes_before_fault = Some(so_far.writes.len());
         if mishap != Mishap::LostReply {
             self.enter(Phase::Crashing);
         }
@@ -330,7 +338,8 @@ fn is_watch(head: &Parts) -> bool {
     head.uri.query().is_some_and(|query| query.contains("watch=true"))
 }
 
-/// Whether the server could not call a webhook. It has no code or reason of its own for that.
+/// Whether the server could not call a webhook. The server has no code or reason for that case, so
+/// the message is searched.
 fn is_webhook_failure(reply: &Response<Bytes>) -> bool {
     reply.status().is_server_error() && String::from_utf8_lossy(reply.body()).contains("webhook")
 }

@@ -1,4 +1,5 @@
-//! Injects a late watch: each event of one resource comes as late as it can.
+//! Injects the fault *late watch* into one run of a crash test: each watch event of one resource
+//! reaches the operator as late as it can.
 //!
 //! Say that an operator creates a child, and then looks for the child in its cache. If the watch is
 //! late, the operator finds no child, and may create a second. To bring out such mistakes, each
@@ -25,7 +26,8 @@ const QUIET_TIME: Duration = Duration::from_millis(200);
 const LONGEST_DELAY: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
-/// Runs beside the scenario, and never returns. It does nothing unless `point` is a late watch.
+/// Runs beside the test's scenario, and never returns. It does nothing unless `point`, the run's
+/// fault, is a late watch.
 pub(super) async fn delay_events(
     harness: &Harness,
     interceptor: &Interceptor,

@@ -1,4 +1,6 @@
-//! Lists the objects that exist at the end of a run.
+//! Lists the objects that exist at the end of a run. A crash test, or *exploration*, plays one
+//! scenario in many *runs*, and compares these objects with those of the *clean runs*, which have
+//! no fault.
 //!
 //! An exploration is not told which resources matter. It lists each *collection*, which is one
 //! resource in one namespace, that this run or an earlier run has written to.
@@ -12,12 +14,12 @@ use super::write::{NAMESPACE, ObjectKey, Write};
 use crate::{Error, Harness, Objects};
 
 /// An object as the server has listed it.
-pub(super) struct Listed {
+pub(super) struct ListedObject {
     pub(super) key: ObjectKey,
     pub(super) object: Value,
 }
 
-impl Listed {
+impl ListedObject {
     pub(super) fn uid(&self) -> Option<&str> {
         self.object["metadata"]["uid"].as_str()
     }
@@ -53,6 +55,7 @@ pub(super) fn collections<'a>(
 ) -> BTreeMap<String, Target> {
     let mut collections = BTreeMap::new();
     for write in writes {
+        // `write.object` has the placeholder `NAMESPACE` for the namespace of the write's run.
         let is_namespaced = write.target.namespace.is_some();
         let namespace = if is_namespaced {
             Some(write.object.namespace.replace(NAMESPACE, own_namespace))
@@ -75,7 +78,7 @@ pub(super) async fn add_objects(
     harness: &Harness,
     earlier_writes: &[&Write],
     writes: &[Write],
-    listed: &mut Vec<Listed>,
+    listed: &mut Vec<ListedObject>,
 ) -> Result<(), Error> {
     let namespace = harness.namespace();
     let is_first_run = earlier_writes.is_empty();
@@ -88,7 +91,7 @@ pub(super) async fn add_objects(
             let is_wanted = takes_every_object || writes.iter().any(|write| write.object == key);
             let is_new = listed.iter().all(|other| other.key != key);
             if is_wanted && is_new {
-                listed.push(Listed { key, object });
+                listed.push(ListedObject { key, object });
             }
         }
     }
@@ -97,7 +100,10 @@ pub(super) async fn add_objects(
 
 /// Leaves out the objects that only wait for the garbage collector. The collector takes its own
 /// time, or does not run at all, so such objects would differ between runs by chance.
-pub(super) fn without_garbage(mut listed: Vec<Listed>, writes: &[Write]) -> Vec<Listed> {
+pub(super) fn without_garbage(
+    mut listed: Vec<ListedObject>,
+    writes: &[Write],
+) -> Vec<ListedObject> {
     // An owner counts as gone only if the run has seen it. Any other owner may well exist, in a
     // collection that was not listed.
     let mut seen = uids(&listed);
@@ -119,6 +125,6 @@ pub(super) fn without_garbage(mut listed: Vec<Listed>, writes: &[Write]) -> Vec<
     }
 }
 
-pub(super) fn uids(listed: &[Listed]) -> BTreeSet<String> {
-    listed.iter().filter_map(Listed::uid).map(str::to_owned).collect()
+pub(super) fn uids(listed: &[ListedObject]) -> BTreeSet<String> {
+    listed.iter().filter_map(ListedObject::uid).map(str::to_owned).collect()
 }

@@ -1,7 +1,11 @@
-//! What one run did, and how it ended.
+//! What one run of a crash test did, and how it ended.
 //!
-//! The failures that show in a run alone are found here, such as a change that one more restart
-//! makes. `baseline.rs` finds those that only show beside the clean runs.
+//! A *run* plays the test's scenario with at most one fault. When the operator has settled, its
+//! objects are listed, and it is restarted once more. That *last restart* must change nothing.
+//!
+//! The failures that show in a run alone are found here, such as a change that the last restart
+//! makes. `baseline.rs` finds the failures that show only in comparison with a run that had no
+//! fault.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +13,7 @@ use serde_json::Value;
 
 use super::{
     fields::{Fields, Reader, differing_paths, shown},
-    listing::Listed,
+    listing::ListedObject,
     write::{ObjectKey, Write},
 };
 
@@ -50,7 +54,7 @@ pub(super) struct WrittenState {
 
 /// A kind of write that is counted, such as the creation of Secrets.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Counted {
+pub(super) struct CountedWrite {
     /// `created` or `deleted`, as the report says it.
     pub(super) verb: &'static str,
     pub(super) resource: String,
@@ -68,7 +72,7 @@ impl Outcome {
 
     /// Fills in the end state and the history, and adds a failure for each change that the last
     /// restart has made. `objects` were listed before that restart.
-    pub(super) fn complete(&mut self, reader: &Reader<'_>, objects: &[Listed]) {
+    pub(super) fn complete(&mut self, reader: &Reader<'_>, objects: &[ListedObject]) {
         self.end = self.read_end(reader, objects);
         self.history = self.read_history(reader);
         let changes = self.changes_by_last_restart(reader);
@@ -79,9 +83,9 @@ impl Outcome {
     /// Objects with generated names can only be paired with those of another run by their order. So
     /// the objects are sorted by what is the same in each run: the name of their owner, then their
     /// `generateName`, and then the position of their first write.
-    fn read_end(&self, reader: &Reader<'_>, objects: &[Listed]) -> Vec<FinalObject> {
+    fn read_end(&self, reader: &Reader<'_>, objects: &[ListedObject]) -> Vec<FinalObject> {
         let mut end = Vec::new();
-        for Listed { key, object } in objects {
+        for ListedObject { key, object } in objects {
             end.push(FinalObject { key: key.clone(), fields: reader.fields(key, object) });
         }
         end.sort_by_cached_key(|FinalObject { key, fields }| {
@@ -133,7 +137,7 @@ impl Outcome {
     }
 
     /// How many objects of each resource the operator created, and how many it deleted.
-    pub(super) fn counts(&self) -> BTreeMap<Counted, usize> {
+    pub(super) fn counts(&self) -> BTreeMap<CountedWrite, usize> {
         let mut counts = BTreeMap::new();
         let mut deleted = BTreeSet::new();
         for write in self.writes.iter().filter(|write| write.is_by_operator()) {
@@ -149,7 +153,7 @@ impl Outcome {
             } else {
                 continue;
             };
-            let counted = Counted { verb, resource: write.object.resource.clone() };
+            let counted = CountedWrite { verb, resource: write.object.resource.clone() };
             *counts.entry(counted).or_default() += 1;
         }
         counts

@@ -1,4 +1,8 @@
-//! Where the operator is in its life during one run.
+//! Where the operator is in its life during one run of a crash test.
+//!
+//! A *run* plays the test's function, the *scenario*, with at most one fault: a crash at one write
+//! of the operator, a lost reply, a late watch, or *downtime*, in which the operator is down during
+//! one write of the scenario. A *clean run* has no fault.
 //!
 //! Two parties move a run through its phases. The *interceptor* (`intercept.rs`) sees each request,
 //! and so knows when the fault is due. The *supervisor* (`supervisor.rs`) starts and ends the
@@ -18,14 +22,15 @@
 pub(in crate::harness) enum Phase {
     /// The supervisor is starting the operator for the first time, and the scenario has not begun.
     ///
-    /// Once the operator's watches are live, the supervisor moves on to `Up`. If the operator comes
-    /// to the write of a crash before that, as it may for an object that exists already, the
-    /// interceptor moves on to `Crashing`.
+    /// Once the operator's watches are live, the supervisor moves on to `Up`. The operator may
+    /// write before that, for an object that exists already. If the crash is due at such a write,
+    /// the interceptor moves on to `Crashing`.
     Starting,
     /// The first operator runs, and the scenario plays.
     ///
-    /// At the write of a crash or of downtime, the interceptor moves on to `Crashing`. A clean run
-    /// ends in this phase, and so does a run with a lost reply or a late watch.
+    /// When the write comes at which a crash or downtime is due, the interceptor moves on to
+    /// `Crashing`. A clean run ends in this phase, and so does a run with a lost reply or a late
+    /// watch.
     Up,
     /// The operator counts as dead, though its thread still runs. No new request of the operator
     /// reaches the server, and the scenario's writes wait.

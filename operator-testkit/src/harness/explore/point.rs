@@ -1,7 +1,10 @@
-//! The faults that an exploration injects, the places at which it injects them, and their names.
+//! The faults that a crash test injects, the places at which it injects them, and their names.
+//!
+//! A crash test (`Harness::explore`) plays the test's function, the *scenario*, many times. Each
+//! *run* has one fault, except for the two *clean runs* that the others are compared with.
 //!
 //! A report names a fault point, as in `a crash before create secrets db #1`. The user can give
-//! that text back to replay the one run, so the text is the same in each exploration of a scenario.
+//! that text back to replay the one run, so the text must be the same each time that the test runs.
 
 use std::{fmt, str::FromStr};
 
@@ -75,7 +78,8 @@ pub(super) fn spread<T>(all: Vec<T>, limit: usize) -> Vec<T> {
     let mut picked = Vec::new();
     for (index, item) in all.into_iter().enumerate() {
         // `index * limit` grows by `limit` with each item, and so reaches `limit` multiples of
-        // `count` in all. Pick each item at which it has just reached one.
+        // `count` in all. Pick each item at which the product has just reached such a multiple. For
+        // 4 of 10 items, the products 0, 12, 20 and 32 pick the items 0, 3, 5 and 8.
         if (index * limit) % count < limit {
             picked.push(item);
         }

@@ -1,4 +1,6 @@
-//! The text that an exploration prints: its progress, and the report of a run that went wrong.
+//! The text that a crash test prints: its progress, and the report of a run that went wrong.
+//!
+//! Each *run* plays the test's scenario with one fault, which its [`FaultPoint`] names.
 //!
 //! The user docs quote these reports, so a change of their wording changes the docs too.
 
@@ -17,7 +19,8 @@ const MAX_WRITES_SHOWN: usize = 30;
 /// How many of the writes that are shown may come before the fault.
 const MAX_WRITES_BEFORE_FAULT: usize = 10;
 
-/// The name of the running test, which the test runner gives to the test's thread.
+/// The name of the running test, which the test runner gives to the test's thread. A test that runs
+/// on the main thread has no such name.
 fn test_name() -> Option<String> {
     match std::thread::current().name() {
         None | Some("main") => None,
@@ -44,8 +47,9 @@ pub(super) fn list(items: &[String]) -> String {
     text
 }
 
-/// The report of a run that went wrong: its fault point, what is wrong, the writes around the
-/// fault, and the command that replays the run.
+/// The report of a run that went wrong: its fault point, what is wrong (`findings`), the writes
+/// around the fault, and the command that replays the run. `stable` has the objects whose names are
+/// the same in each run; any other name is shown as `*`.
 pub(super) fn failure(
     point: &FaultPoint,
     findings: &[String],

@@ -1,7 +1,9 @@
-//! One run of a scenario, with at most one fault.
+//! One run of a crash test: the test's function, the *scenario*, is played with at most one fault.
+//! `exploration.rs` makes two *clean runs* with no fault, and then one run for each fault.
 //!
 //! 1. The scenario plays, and the operator settles. Beside that, the fault is injected.
-//! 2. The invariants are checked, and the objects are listed. They are the run's *end state*.
+//! 2. The test's own checks, its *invariants*, are run. The objects are listed, and are the run's
+//!    *end state*.
 //! 3. The operator is crashed and restarted once more. It has nothing left to do, so whatever it
 //!    changes now is a mistake.
 //! 4. The run cleans up after itself.
@@ -16,7 +18,7 @@ use super::{
     fields::Reader,
     intercept::{Interceptor, MAX_WRITES},
     late_watch,
-    listing::{self, Listed},
+    listing::{self, ListedObject},
     outcome::Outcome,
     phase::Phase,
     point::FaultPoint,
@@ -43,7 +45,7 @@ pub(super) struct Setup<'a, S> {
 /// What a run needs to know of the clean runs before it. The first run gets the default.
 #[derive(Default)]
 pub(super) struct EarlierRuns<'a> {
-    /// Empty until both clean runs have ended.
+    /// The objects that have the same name in both clean runs. Empty until both have ended.
     pub(super) stable: Arc<StableNames>,
     /// The run lists the collections of these writes too, so that a missing object is noticed.
     pub(super) writes: Vec<&'a Write>,
@@ -65,6 +67,8 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
         harness.client = interceptor.clone().for_scenario(harness.admin.clone());
         harness.interceptor = Some(interceptor.clone());
 
+        // The supervisor starts, crashes and restarts the operator when the interceptor says so. It
+        // returns only on an error, and the late watch never returns, so the scenario sets the end.
         let played = tokio::select! {
             played = self.play(&harness, &interceptor) => played,
             Err(error) = supervisor::supervise(&harness, &interceptor, point) => {
@@ -78,6 +82,7 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
             Err(failure) => Outcome { failures: vec![failure], ..interceptor.outcome_so_far() },
         };
 
+        // The clean-up's requests are no part of the run, so they bypass the interceptor.
         harness.client = harness.admin.clone();
         harness.interceptor = None;
         let cleaned_up = clean_up(harness, &outcome.writes).await;
@@ -164,7 +169,7 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
     fn complete(
         &self,
         outcome: &mut Outcome,
-        listed: Vec<Listed>,
+        listed: Vec<ListedObject>,
         all_writes: &[Write],
         namespace: &str,
     ) {

@@ -1,6 +1,9 @@
 //! Starts the operator of one run, crashes it when the interceptor says so, and starts it again.
 //!
-//! This is the supervisor's half of the state machine that [`Phase`] describes.
+//! In a crash test, each *run* plays the test's scenario with at most one fault. The
+//! [`Interceptor`] sees each request, and sets the phase `Crashing` when the write comes at which
+//! the operator is to crash. This file is the other half of the state machine that [`Phase`]
+//! describes.
 
 use std::{convert::Infallible, future::pending};
 
@@ -17,17 +20,20 @@ pub(super) async fn supervise(
     interceptor: &Interceptor,
     point: Option<&FaultPoint>,
 ) -> Result<Infallible, Error> {
-    // `Starting` and `Up`. The crash may come before the start is over, and then ends the start.
+    // The phases `Starting` and `Up`. If the crash comes while the operator is still starting, the
+    // wait for that start is dropped.
     tokio::select! {
         Err(error) = start_and_leave_running(harness, interceptor) => return Err(error),
         () = interceptor.until(|phase| phase == Phase::Crashing) => {}
     }
 
-    // `Crashing`. A write that is under way must be noted before the next operator can see it.
+    // The phase `Crashing`. The interceptor must note each write that is under way, before the next
+    // operator can see the result of that write.
     let blocked_writes = interceptor.block_writes().await;
     harness.end(Ending::Crash).await?;
     drop(blocked_writes);
 
+    // With the fault `Downtime`, the operator stays down while the scenario makes one write.
     if point.is_some_and(|point| point.mishap == Mishap::Downtime) {
         // The interceptor moves on once it has sent the scenario's write.
         interceptor.enter(Phase::Down);

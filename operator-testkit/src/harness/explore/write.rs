@@ -1,7 +1,9 @@
 //! A write of the operator or the scenario, and the object that it is for.
 //!
-//! A fault point is found in one run and injected in another. So a write needs a name that is the
-//! same in each run, though namespaces and generated names are not.
+//! A crash test plays the test's function, the *scenario*, in many *runs*. It notes the writes of
+//! two *clean runs*, which have no fault, and then injects a fault at one of those writes in each
+//! further run. So a write needs a name that is the same in each run, though namespaces and
+//! generated names are not.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -16,7 +18,7 @@ const ANY_NAME: &str = "*";
 
 /// The resources whose writes are not noted. The SDK writes CRDs and webhook configurations for
 /// itself, and posts Events whenever it has time.
-const LEFT_OUT: [&str; 5] = [
+const IGNORED_RESOURCES: [&str; 5] = [
     "customresourcedefinitions.apiextensions.k8s.io",
     "events",
     "events.events.k8s.io",
@@ -34,8 +36,8 @@ pub(super) struct ObjectKey {
     pub(super) name: String,
 }
 
-/// The objects that have the same name in both clean runs. The name of any other object varies by
-/// nature, as with `generateName`.
+/// The objects that have the same name in both clean runs. Any other object gets a new name in each
+/// run, as with `generateName`.
 pub(super) type StableNames = BTreeSet<ObjectKey>;
 
 impl ObjectKey {
@@ -49,8 +51,8 @@ impl ObjectKey {
         }
     }
 
-    /// The key that the object has in every run. A name that is not stable is replaced by `*`, so
-    /// several objects can share a general key.
+    /// The *general key*, which the object has in every run. A name that is not in `stable` is
+    /// replaced by `*`, so several objects can share a general key.
     pub(super) fn general(&self, stable: &StableNames) -> Self {
         if stable.contains(self) {
             return self.clone();
@@ -113,21 +115,22 @@ pub(super) struct Write {
 }
 
 impl Write {
-    /// The write that a request makes. `None` for a read, a dry run, or a resource that is left
-    /// out.
+    /// The write that a request makes. `None` for a read, a dry run, or a write to one of the
+    /// [`IGNORED_RESOURCES`].
     pub(super) fn of(
         author: Author,
         head: &Parts,
         body: &[u8],
         own_namespace: &str,
     ) -> Option<Self> {
-        // The requests that `plan` would turn into dry runs are exactly those that store something.
+        // The command `plan` turns each request that would store something into a dry run. Its
+        // classification is reused here to tell writes from reads and reviews.
         let Treatment::DryRun(target) = Treatment::of(head.method.as_str(), head.uri.path()) else {
             return None;
         };
         // A body need not be JSON: that of a deletion may be empty, and that of an apply YAML.
         let body = serde_json::from_slice(body).unwrap_or(Value::Null);
-        if is_dry_run(head, &body) || LEFT_OUT.contains(&target.id.to_string().as_str()) {
+        if is_dry_run(head, &body) || IGNORED_RESOURCES.contains(&target.id.to_string().as_str()) {
             return None;
         }
         // The URL of a creation has no name. With `generateName`, nor has its body.
