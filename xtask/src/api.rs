@@ -50,6 +50,7 @@ fn read(file: &str) -> Result<String> {
     fs::read_to_string(cargo::root().join(file)).with_context(|| format!("cannot read {file}"))
 }
 
+/// The public Rust items, from the pages that `cargo doc` writes.
 fn rust_items() -> Result<Vec<String>> {
     let mut doc = cargo::command();
     doc.args(["doc", "--workspace", "--lib", "--no-deps", "--locked"]);
@@ -62,7 +63,7 @@ fn rust_items() -> Result<Vec<String>> {
     Ok(lines)
 }
 
-/// Reads them from the help of each command of the `minimal` example.
+/// The flags and environment variables, from the help of each command of the `minimal` example.
 fn flags_and_variables() -> Result<Vec<String>> {
     let examples = cargo::build_examples()?;
     let operator = examples.get("minimal").context("there is no minimal example")?;
@@ -87,10 +88,13 @@ fn flags_and_variables() -> Result<Vec<String>> {
 }
 
 fn output_of(program: &Path, arguments: &[&str]) -> Result<String> {
+    // The help shows the current value of each variable, so the environment must be empty.
     let output = Command::new(program).env_clear().args(arguments).output()?;
     Ok(String::from_utf8(output.stdout)?)
 }
 
+/// The options of the `on::` attributes. Each row of their table begins like `option("retries"`.
+/// White space is removed first, since rustfmt may break a row after the parenthesis.
 fn attribute_options() -> Result<Vec<String>> {
     let table = read(OPTION_TABLE)?.replace(char::is_whitespace, "");
     let lines: Vec<_> =
@@ -99,7 +103,8 @@ fn attribute_options() -> Result<Vec<String>> {
     Ok(lines)
 }
 
-/// Reads them from the manual's tables, which a test compares with a running operator.
+/// The metrics and the HTTP routes, from the tables of docs/monitoring.md. A test compares those
+/// tables with a running operator.
 fn metrics_and_routes() -> Result<Vec<String>> {
     let page = read("docs/monitoring.md")?;
     let metrics =

@@ -31,8 +31,8 @@ pub fn target() -> PathBuf {
 /// Cargo with no arguments yet, to be run in the root of the workspace.
 pub fn command() -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    // `cargo run` has set these variables to describe xtask. Some build scripts run again when
-    // they change, so passing them on would rebuild dependencies.
+    // `cargo run` has set these variables to describe xtask. Some build scripts run again when such
+    // a variable changes, so passing the variables on would rebuild dependencies.
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
         if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {

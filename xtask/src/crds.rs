@@ -9,7 +9,8 @@ use crate::cargo;
 /// The content of each file, by the file's name.
 type Files = BTreeMap<OsString, Vec<u8>>;
 
-/// With `check`, a stale file is an error and is left as it is.
+/// Writes the files that have changed, and removes those that no example generates any more. With
+/// `check`, such a stale file is an error and is left as it is.
 pub fn run(check: bool) -> Result<()> {
     let folder = cargo::root().join("examples/crds");
     fs::create_dir_all(&folder)?;

@@ -2,6 +2,7 @@
 
 pub mod cargo;
 pub mod new;
+// The file is included by its path, since depending on the testkit would build the whole SDK.
 #[path = "../../operator-testkit/src/progress.rs"]
 pub mod progress;
 pub mod python;
@@ -13,7 +14,7 @@ pub fn heading(text: &str) {
     println!("\n== {text}");
 }
 
-/// Prints the error with its causes, if there is one.
+/// Turns the result of a `main` into its exit code. An error is printed with its causes.
 pub fn exit_code(result: anyhow::Result<()>) -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,

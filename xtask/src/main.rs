@@ -4,6 +4,8 @@
 //! need the SDK are crates of their own, which it builds and runs.
 
 mod api;
+// Finds or installs etcd and kube-apiserver. The file is included by its path, since depending on
+// the testkit would build the whole SDK.
 #[path = "../../operator-testkit/src/binaries.rs"]
 mod binaries;
 mod crds;
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
         Ok(task) => exit_code(run(task)),
         Err(error) => {
             eprintln!("error: {error}\n\n{USAGE}");
+            // By convention, 2 is the exit code for a wrong command line.
             ExitCode::from(2)
         }
     }
@@ -54,6 +57,7 @@ fn run(task: Task) -> Result<()> {
     }
 }
 
+/// With `keep`, the control plane and the operator stay up after the demo.
 fn demo(keep: bool) -> Result<()> {
     println!(
         "The demo runs examples/database.rs on a real control plane, and shows one object's life."

@@ -34,13 +34,15 @@ const FILES: [(&str, &str); 11] = template![
 ];
 
 /// Names that Rust, cargo or the new crate's own dependencies have taken.
-const TAKEN: &str = "abstract alloc anyhow as async await become box break build const continue \
-                     core crate deps do dyn else enum examples extern false final fn for gen if \
-                     impl in incremental k8s-openapi kube let loop macro match mod move mut on \
-                     operator-core operator-macros operator-runtime operator-testkit override \
-                     priv proc-macro pub rbac ref return schemars self serde serde-json static \
-                     std struct super test tokio tracing trait true try type typeof unsafe \
-                     unsized use virtual where while xtask yield";
+const TAKEN_NAMES: &str = "\
+    abstract alloc anyhow as async await become box break build const continue core crate deps do \
+    dyn else enum examples extern false final fn for gen if impl in incremental k8s-openapi kube \
+    let loop macro match mod move mut on operator-core operator-macros operator-runtime \
+    operator-testkit override priv proc-macro pub rbac ref return schemars self serde serde-json \
+    static std struct super test tokio tracing trait true try type typeof unsafe unsized use \
+    virtual where while xtask yield";
+/// Kubernetes objects are named after the operator, and many of their names are limited to 63
+/// characters. This limit leaves room for a suffix.
 const LONGEST_NAME: usize = 50;
 
 /// The lines that the Dockerfile needs when the crate depends on this clone by its path.
@@ -95,7 +97,7 @@ fn check_name(name: &str) -> Result<()> {
          letters, digits and dashes, with a letter first and no dash last, like my-operator"
     );
     let dashed = name.replace('_', "-");
-    let is_taken = TAKEN.split_whitespace().any(|taken| taken == dashed);
+    let is_taken = TAKEN_NAMES.split_whitespace().any(|taken| taken == dashed);
     ensure!(!is_taken, "{name:?} is taken by Rust or by a dependency; try {dashed}-operator");
     Ok(())
 }
@@ -112,7 +114,8 @@ fn check_folder(folder: &Path, sdk: &Path, options: &Options) -> Result<()> {
         bail!("{} is a file; give a new or empty folder", file.display());
     }
     if folder.exists() && !is_empty_but_for_git(folder) {
-        // Suggest a folder beside another crate, and inside any other folder.
+        // If the folder is another crate, suggest a folder beside it. Otherwise the user probably
+        // meant it as the parent, so suggest a folder inside it.
         let suggestion = if folder.join("Cargo.toml").exists() {
             path.with_file_name(format!("{name}-2"))
         } else {
@@ -179,6 +182,8 @@ fn write(file: &Path, text: &str) -> Result<()> {
 /// Makes `path` absolute, with no symbolic link and no `..`. The end of `path` need not exist.
 fn resolve(path: &Path) -> Result<PathBuf> {
     let path = std::path::absolute(path).context("--path is empty")?;
+    // Only a path that exists can be canonicalized. So take the longest part that exists, and
+    // append the rest.
     for ancestor in path.ancestors() {
         let Ok(existing) = ancestor.canonicalize() else { continue };
         let missing = path.strip_prefix(ancestor)?;

@@ -1,6 +1,7 @@
 //! Reads a crate's public items from the HTML that rustdoc wrote for it.
 //!
-//! The pages show re-exports as users see them, and rustdoc's JSON needs a nightly compiler.
+//! `cargo xtask api` lists these items in public-api.txt. The HTML is used because its pages show
+//! re-exports as users see them, and because rustdoc's JSON needs a nightly compiler.
 
 use std::{fs, path::Path};
 
@@ -46,12 +47,14 @@ fn read_page(folder: &Path, file: &str) -> Result<String> {
 /// from `Deref`, trait implementations, auto traits, and blanket implementations.
 fn signatures(page: &str) -> Vec<String> {
     let page = before(page, "id=\"blanket-implementations\"");
-    let (written, auto_traits) =
+    let (own_sections, auto_traits) =
         page.split_once("id=\"synthetic-implementations\"").unwrap_or((page, ""));
-    let inherent = before(before(written, "id=\"deref-methods"), "id=\"trait-implementations\"");
+    // The type's own fields and methods, without those from `Deref` and from traits.
+    let inherent =
+        before(before(own_sections, "id=\"deref-methods"), "id=\"trait-implementations\"");
 
     let mut signatures = Vec::new();
-    for declaration in between(written, "<pre class=\"rust item-decl\">", "</pre>") {
+    for declaration in between(own_sections, "<pre class=\"rust item-decl\">", "</pre>") {
         if to_text(declaration).contains("#[non_exhaustive]") {
             // Such a type may gain members, and each member has a line of its own.
             signatures.push(to_text(before(declaration, " {")));
@@ -61,8 +64,9 @@ fn signatures(page: &str) -> Vec<String> {
     }
     let fields = between(inherent, "class=\"structfield section-header\">", "</code>");
     let methods = between(inherent, "<h4 class=\"code-header\">", "</h4>");
-    let impls_and_variants = between(written, "<h3 class=\"code-header\">", "</h3>");
+    let impls_and_variants = between(own_sections, "<h3 class=\"code-header\">", "</h3>");
     signatures.extend(fields.chain(methods).chain(impls_and_variants).map(to_text));
+    // Of the auto traits, only `Send` and `Sync` count as part of the surface.
     for header in between(auto_traits, "<h3 class=\"code-header\">", "</h3>").map(to_text) {
         if header.contains(" Send for") || header.contains(" Sync for") {
             signatures.push(header);
@@ -98,6 +102,7 @@ fn to_text(html: &str) -> String {
     // This sign is rustdoc's button for a type's notable traits.
     let text = text.replace(" ⓘ", "");
     let one_line = text.split_whitespace().collect::<Vec<_>>().join(" ");
-    // A long list of parameters had one line for each, and a trailing comma.
+    // rustdoc shows a long list of parameters with one line for each, and a trailing comma. Make
+    // such a list read like a short list.
     one_line.replace("( ", "(").replace(", )", ")")
 }

@@ -1,5 +1,8 @@
-//! A typical operator, on this SDK and on kube-rs. Each parent gets a Deployment, a Service and a
-//! Secret. Then the Deployments roll out, and then the operator restarts.
+//! The benchmark's part `application`: a typical operator, on this SDK and on kube-rs.
+//!
+//! Each parent is a [Thing](things), and gets a Deployment, a Service and a Secret as children.
+//! Then the Deployments roll out, and then the operator restarts. Each run has a fresh control
+//! plane, to which the [`Arena`] restores the same parents.
 
 use std::process::Command;
 
@@ -14,10 +17,12 @@ use super::{
     growth::Growth,
     meter::Cost,
     plain_client::Task,
-    things::{self, PAYLOAD},
+    things::{self, PAYLOAD_BYTES},
 };
 
 pub const PARENTS: usize = 2000;
+/// Secrets that belong to no parent, as any real cluster has. An operator that caches every Secret
+/// pays for them.
 const UNRELATED_SECRETS: usize = 3000;
 const UNRELATED_BYTES: usize = 10_000;
 const CHILD_RESOURCES: [&str; 3] = ["secrets", "services", "deployments"];
@@ -37,12 +42,12 @@ pub async fn measure(size: Size) -> Result<(Comparison, String)> {
     let mut growth = Growth::new("parent", idle);
     arena.plane.back_up_etcd().await?;
     let tenth = parents / 10;
-    arena.run(Task::CreateThings { payload_bytes: PAYLOAD }, tenth)?;
+    arena.run(Task::CreateThings { payload_bytes: PAYLOAD_BYTES }, tenth)?;
     growth.add(tenth, arena.start_and_converge(&mut pair.sdk, tenth).await?.cost()?);
 
     // Both sides, with all parents.
     arena.reset().await?;
-    arena.run(Task::CreateThings { payload_bytes: PAYLOAD }, parents)?;
+    arena.run(Task::CreateThings { payload_bytes: PAYLOAD_BYTES }, parents)?;
     arena.plane.back_up_etcd().await?;
     let mut comparison = Comparison::default();
     for round in 0..size.rounds {
@@ -57,8 +62,8 @@ pub async fn measure(size: Size) -> Result<(Comparison, String)> {
     Ok((comparison, growth.sentence() + &children.sentence()))
 }
 
-/// Takes one side through the creation, the rollout and the restart, and adds its figures to
-/// `comparison`. Returns what the creation cost.
+/// Takes one side, this SDK or kube-rs, through the creation, the rollout and the restart, and adds
+/// its figures to `comparison`. Returns what the creation cost.
 async fn run_once(
     arena: &mut Arena,
     side: Side,
@@ -72,10 +77,11 @@ async fn run_once(
     let mut creation_requests = arena.requests(&operator);
     comparison.add("CPU to create (s)", side, after_creation.cpu_seconds);
 
-    // A parent's status is its size plus the ready replicas of its Deployment.
+    // The operator sets a parent's `status.size` to its `spec.size` plus the ready replicas of its
+    // Deployment. So the status shows when the operator has seen the rollout.
     arena.run(Task::RollOut { ready_replicas: 1 }, parents)?;
     arena.run(Task::RollOut { ready_replicas: REPLICAS }, parents)?;
-    arena.until_converged_with_surplus(&mut operator, parents, REPLICAS).await?;
+    arena.until_status_is_size_plus(&mut operator, parents, REPLICAS).await?;
     let after_rollout = operator.cost()?;
     let rollout_cpu = after_rollout.cpu_seconds - after_creation.cpu_seconds;
     comparison.add("CPU for the rollout (s)", side, rollout_cpu);
@@ -120,7 +126,7 @@ async fn growth_with_children(size: Size) -> Result<Growth> {
     for children in [10, size.scale(1000)] {
         arena.reset().await?;
         // This operator gives a Thing as many children as its size says.
-        arena.things()?.create(things::manifest("t", children, PAYLOAD)).await?;
+        arena.things()?.create(things::manifest("t", children, PAYLOAD_BYTES)).await?;
         growth.add(children, arena.start_and_converge(&mut command, 1).await?.cost()?);
     }
     Ok(growth)

@@ -1,7 +1,8 @@
 //! A control plane with objects in it, and the processes that run against it.
 //!
-//! A contender's progress is read from the server's audit log, so that watching the contender puts
-//! no load on the server.
+//! A *contender* is an operator that the benchmark measures, and the objects are mostly
+//! [Things](things). A contender's progress is read from the server's audit log, so that watching
+//! the contender puts no load on the server.
 
 use std::{
     fs::File,
@@ -32,6 +33,7 @@ const LOG_TAIL: usize = 3000;
 
 pub struct Arena {
     pub plane: ControlPlane,
+    /// The program that creates and checks many objects quickly. See [`Task`].
     plain_client: PathBuf,
     /// How many processes have been started. It gives each a name of its own.
     pub started: usize,
@@ -39,7 +41,7 @@ pub struct Arena {
 
 /// A contender's process, which is killed when this is dropped. Each has a user of its own, by
 /// which the audit log tells its requests apart.
-pub struct Running {
+pub struct RunningContender {
     pub process: Process,
     began: SystemTime,
     user: User,
@@ -75,10 +77,12 @@ impl Arena {
         self.until_watch_cache_is_filled().await
     }
 
-    /// The server refuses a watch before then, and a contender would lose time in a back-off.
+    /// Waits until the API server has filled its watch cache of Things. Until then the server
+    /// refuses a watch, and a contender would lose time in a back-off.
     async fn until_watch_cache_is_filled(&self) -> Result<()> {
         let things = self.things()?;
-        // Only the cache serves a list at version 0. The selector keeps the reply empty.
+        // Only the cache serves a list at version 0. The selector keeps the reply empty. `get`
+        // appends its argument to the collection's path, so with a query it sends a list.
         let query = "?resourceVersion=0&labelSelector=none";
         until("the server's cache", async || things.get(query).await.ok().flatten()).await?;
         Ok(())
@@ -90,27 +94,30 @@ impl Arena {
 
     /// Has the plain client do `task` for `count` objects.
     pub fn run(&self, task: Task, count: usize) -> Result<()> {
-        ensure!(self.succeeds(task, count)?, "the plain client failed at {task:?}");
+        ensure!(self.try_task(task, count)?, "the plain client failed at {task:?}");
         Ok(())
     }
 
-    fn succeeds(&self, task: Task, count: usize) -> Result<bool> {
+    /// Like [`run`](Self::run), but returns whether the plain client has succeeded.
+    fn try_task(&self, task: Task, count: usize) -> Result<bool> {
         let mut command = contender::without_environment(&self.plain_client);
         command.args(task.arguments(count)).env("KUBECONFIG", self.plane.kubeconfig());
         Ok(command.status()?.success())
     }
 
-    pub async fn start(&mut self, command: &mut Command) -> Result<Running> {
+    /// Starts a contender, as a new user of the control plane.
+    pub async fn start(&mut self, command: &mut Command) -> Result<RunningContender> {
         self.started += 1;
         let name = format!("contender-{}", self.started);
         let user = self.plane.user(&name).await?;
+        // The kubeconfig is in the control plane's folder, which also has the logs.
         let log = self.plane.kubeconfig().with_file_name(name);
         let audit_log = File::open(self.plane.kubeconfig().with_file_name("audit.log"))?;
         let mut audit_log = BufReader::new(audit_log);
         audit_log.seek(SeekFrom::End(0))?;
         let began = SystemTime::now();
         let process = Process::spawn(command.env("KUBECONFIG", user.kubeconfig()), log)?;
-        Ok(Running { process, began, user, audit_log, logged_requests: 0 })
+        Ok(RunningContender { process, began, user, audit_log, logged_requests: 0 })
     }
 
     /// Starts a contender, and waits until it has listed and watches each of `resources`.
@@ -118,7 +125,7 @@ impl Arena {
         &mut self,
         command: &mut Command,
         resources: &[&str],
-    ) -> Result<Running> {
+    ) -> Result<RunningContender> {
         let mut running = self.start(command).await?;
         self.until_watching(&mut running, resources).await?;
         Ok(running)
@@ -129,44 +136,53 @@ impl Arena {
         &mut self,
         command: &mut Command,
         count: usize,
-    ) -> Result<Running> {
+    ) -> Result<RunningContender> {
         let mut running = self.start(command).await?;
         self.until_converged(&mut running, count).await?;
         Ok(running)
     }
 
-    pub fn requests(&self, running: &Running) -> Vec<Audited> {
+    pub fn requests(&self, running: &RunningContender) -> Vec<Audited> {
         self.plane.requests_by(&running.user.name())
     }
 
     /// Waits until the contender is idle, and `count` Things have their size in their status.
-    pub async fn until_converged(&self, running: &mut Running, count: usize) -> Result<()> {
-        self.until_converged_with_surplus(running, count, 0).await
+    pub async fn until_converged(
+        &self,
+        running: &mut RunningContender,
+        count: usize,
+    ) -> Result<()> {
+        self.until_status_is_size_plus(running, count, 0).await
     }
 
     /// Waits until the contender is idle, and `count` Things have their size plus `surplus` in
     /// their status.
-    pub async fn until_converged_with_surplus(
+    pub async fn until_status_is_size_plus(
         &self,
-        running: &mut Running,
+        running: &mut RunningContender,
         count: usize,
         surplus: usize,
     ) -> Result<()> {
         // The check lists every Thing, so it runs only when the contender seems to be done.
         loop {
             running.until_silent(count).await?;
-            // The watch events for its own writes may still keep the contender busy.
+            // The watch events for its own writes may still keep the contender busy. A contender
+            // that has exited, as the plain client does, has no CPU use to wait for.
             if running.process.status().is_none() {
                 meter::until_idle(&running.process).await?;
             }
-            if self.succeeds(Task::Check { surplus }, count)? {
+            if self.try_task(Task::Check { surplus }, count)? {
                 return Ok(());
             }
         }
     }
 
     /// Waits until the contender watches each of `resources`, and is idle.
-    pub async fn until_watching(&self, running: &mut Running, resources: &[&str]) -> Result<()> {
+    pub async fn until_watching(
+        &self,
+        running: &mut RunningContender,
+        resources: &[&str],
+    ) -> Result<()> {
         while !resources.iter().all(|resource| self.has_watched(running, resource)) {
             tokio::time::sleep(WATCH_POLL_PERIOD).await;
             running.poll().await?;
@@ -174,14 +190,14 @@ impl Arena {
         meter::until_idle(&running.process).await
     }
 
-    fn has_watched(&self, running: &Running, resource: &str) -> bool {
+    fn has_watched(&self, running: &RunningContender, resource: &str) -> bool {
         self.requests(running).iter().any(|request| {
             request.verb == "watch" && request.code == 200 && request.resource == resource
         })
     }
 }
 
-impl Running {
+impl RunningContender {
     /// What the process has cost so far.
     pub fn cost(&self) -> Result<Cost> {
         Cost::of(&self.process)

@@ -1,4 +1,5 @@
-//! Builds the contenders, and measures their clean builds and the sizes of their binaries.
+//! Builds the *contenders*, which are the operators that the benchmark measures. It also has the
+//! part `builds`, which measures their clean builds and the sizes of their binaries.
 
 use std::{
     collections::BTreeSet,
@@ -24,6 +25,7 @@ pub struct Build {
 
 pub const SDK: Build = Build { folder: "sdk", arguments: &["--package", "bench-sdk"] };
 pub const KUBE_RS: Build = Build { folder: "kube-rs", arguments: &["--package", "bench-kube-rs"] };
+/// This SDK without its default features.
 const BARE_SDK: Build =
     Build { folder: "bare-sdk", arguments: &["--package", "bench-sdk", "--no-default-features"] };
 

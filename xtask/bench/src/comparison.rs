@@ -1,4 +1,7 @@
 //! Collects the figures of this SDK and of kube-rs round by round, and compares them.
+//!
+//! The benchmark repeats each measurement in several *rounds*. In each round both *sides*, this SDK
+//! and kube-rs, do the same job. The tables show the median of the rounds.
 
 use super::{
     contender::Side,

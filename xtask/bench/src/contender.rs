@@ -1,4 +1,5 @@
-//! The commands that start the contenders. Asking for a command builds its program if need be.
+//! The commands that start the *contenders*: the programs in bench/ that the benchmark measures.
+//! Asking for a command builds its program if need be.
 
 use std::{path::Path, process::Command};
 
@@ -63,7 +64,8 @@ impl Contender {
     }
 }
 
-/// A variable of the caller's could tune a contender, or lead it to another cluster.
+/// A command that inherits no environment variable. A variable such as `RUST_LOG` or `KUBECONFIG`
+/// could change a contender's figures, or lead it to another cluster.
 pub fn without_environment(executable: &Path) -> Command {
     let mut command = Command::new(executable);
     command.env_clear();
@@ -95,6 +97,8 @@ pub struct Pair {
 }
 
 impl Pair {
+    /// `job`, such as `application`, names both a module of bench/sdk/main.rs and the matching
+    /// controller in bench/kube-rs/peers.rs.
     pub fn new(job: &str) -> Result<Self> {
         let mut peer = kube_rs("peers")?;
         peer.env("JOB", job);

@@ -1,5 +1,6 @@
-//! How long an operator that is far from the server takes to handle an object, while another client
-//! keeps writing that object's status and so causes conflicts.
+//! The benchmark's part `contention`: how long an operator that is far from the server takes to
+//! handle an object, while another client keeps writing that object's status and so causes
+//! conflicts. The figures call that client's writes *foreign*.
 
 use std::time::{Duration, Instant};
 
@@ -13,8 +14,9 @@ use super::{
     things,
 };
 
+/// How long each request of the operator takes to reach the server.
 const LATENCY: Duration = Duration::from_millis(30);
-const WRITES_A_SECOND: u32 = 30;
+const FOREIGN_WRITES_PER_SECOND: u32 = 30;
 const TRIES: usize = 10;
 const NAME: &str = "busy";
 
@@ -65,10 +67,11 @@ pub async fn measure() -> Result<String> {
     ))
 }
 
-/// Counts the writes that succeed. A write fails between two tries, when there is no object.
+/// Writes the object's status for ever, and counts in `written` the writes that succeed. A write
+/// fails between two tries, when there is no object.
 async fn keep_writing_status(things: &Objects, written: &mut u32) -> ! {
     let status = format!("{NAME}/status");
-    let mut ticks = tokio::time::interval(Duration::from_secs(1) / WRITES_A_SECOND);
+    let mut ticks = tokio::time::interval(Duration::from_secs(1) / FOREIGN_WRITES_PER_SECOND);
     loop {
         ticks.tick().await;
         if things.patch(&status, json!({"status": {"foreign": *written}})).await.is_ok() {
@@ -101,8 +104,9 @@ async fn time_each_try(things: &Objects) -> Result<Times> {
     Ok(times)
 }
 
-/// Whether the status has `size`, and the record says that the create handler is done and that no
-/// change is unfinished. docs/record.md describes `done` and `open`.
+/// Whether the operator has finished with this `size`. The status must have the size. And the
+/// *record*, the annotation in which the operator stores its progress, must say that the create
+/// handler is `done` and that no change is still `open`. docs/record.md describes both words.
 fn is_handled(thing: &Value, size: u32) -> bool {
     let Some(record) = thing["metadata"]["annotations"]["bench.example.com/record"].as_str() else {
         return false;

@@ -1,5 +1,6 @@
-//! How long the `Harness::explore` tests of the template and of the `database` example take, when
-//! they are built as `cargo test` builds them.
+//! The benchmark's part `explore`: how long two crash tests (`Harness::explore`) take, when they
+//! are built as `cargo test` builds them. One is the test of the crate that `cargo xtask new` makes
+//! from its template, and the other is that of the `database` example.
 
 use std::{fs, path::Path, process::Command, time::Instant};
 

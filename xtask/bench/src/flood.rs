@@ -1,5 +1,5 @@
-//! How long a new object in a quiet namespace waits, while another namespace has a flood of new
-//! objects.
+//! The benchmark's part `flood`: how long a new object in a quiet namespace waits for its status,
+//! while another namespace has a flood of new objects. Each timed object is a [`Sample`].
 
 use anyhow::{Result, ensure};
 use operator_testkit::Objects;
@@ -11,9 +11,10 @@ use super::{
     contender,
     plain_client::Task,
     report::figure,
-    things::{self, PAYLOAD, Sample},
+    things::{self, PAYLOAD_BYTES, Sample},
 };
 
+/// How many objects the flood has.
 const FLOOD: usize = 14_000;
 /// After this many requests, the operator is surely at work on the flood.
 const WARM_UP_REQUESTS: usize = 1000;
@@ -28,11 +29,12 @@ pub async fn measure() -> Result<String> {
     namespaces.create(json!({"metadata": {"name": "quiet"}})).await?;
     let quiet = things::in_namespace(&arena.plane, "quiet")?;
 
-    // New objects always go before those that the operator found at its start, so the flood must
-    // come after the start. The operator is frozen meanwhile, and then gets the flood all at once.
+    // The operator always handles new objects before those that it found at its start. A flood from
+    // before the start would hold nothing up, so the flood must come after the start. The operator
+    // is frozen with SIGSTOP meanwhile, and then gets the flood all at once.
     let mut operator = arena.start_and_watch(&mut command, &["things"]).await?;
     operator.process.freeze();
-    arena.run(Task::CreateThings { payload_bytes: PAYLOAD }, FLOOD)?;
+    arena.run(Task::CreateThings { payload_bytes: PAYLOAD_BYTES }, FLOOD)?;
     operator.process.thaw();
     operator.until_requests(WARM_UP_REQUESTS).await?;
 
@@ -49,7 +51,7 @@ pub async fn measure() -> Result<String> {
     let waits = things::sorted_waits(&samples, &requests)?;
     let middle = figure(median(&waits));
     let longest = figure(waits[SAMPLES - 1]);
-    // Each object takes one write.
+    // Each object takes one write, so an object with no write yet is still waiting.
     let waiting = (FLOOD + SAMPLES).saturating_sub(count_writes(&requests));
     ensure!(
         waiting >= LEAST_WAITING,

@@ -1,4 +1,5 @@
-//! What each further object costs, from one count of objects to the next.
+//! The CPU and memory that each further object costs an operator. The benchmark runs the operator
+//! with more and more objects, and divides each rise in cost by the rise in objects.
 //!
 //! An average over all objects would include the fixed costs, and those could hide a cost per
 //! object that rises with the count.

@@ -1,4 +1,5 @@
-//! What a create handler costs for objects of 1 MiB.
+//! The benchmark's part `large`: the CPU and memory that a create handler costs for objects of 1
+//! MiB.
 
 use anyhow::{Result, ensure};
 
@@ -23,6 +24,8 @@ pub async fn measure(size: Size) -> Result<String> {
         arena.reset().await?;
         let operator = arena.start_and_converge(&mut command, objects).await?;
         let requests = arena.requests(&operator);
+        // The SDK writes each object twice: its status, and then its record, which is the
+        // annotation that says that the handler is done.
         let accepted =
             requests.iter().filter(|request| request.is_write() && request.code == 200).count();
         ensure!(
@@ -33,6 +36,7 @@ pub async fn measure(size: Size) -> Result<String> {
         cpu_seconds.push(cost.cpu_seconds);
         peak_mib.push(cost.peak_mib);
     }
+    // Each object is 1 MiB of JSON. `ratio` takes one value for each round.
     let json_mib = vec![objects as f64; size.rounds];
     Ok(format!(
         "{objects} objects take {} s of CPU and at most {} MiB, which is {} times their JSON.\n",

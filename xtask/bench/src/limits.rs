@@ -1,5 +1,9 @@
-//! This SDK alone: how long a handover takes, and what unmatched Secrets, more objects, idling and
-//! a relist cost.
+//! The benchmark's part `limits`, which measures this SDK alone:
+//!
+//! - how long a standby replica takes to replace the leader (a *handover*);
+//! - the memory for Secrets that no handler matches;
+//! - the cost of each further object;
+//! - the cost of an idle operator (*at rest*), and of listing all objects again (a *relist*).
 
 use std::time::{Duration, SystemTime};
 
@@ -7,16 +11,18 @@ use anyhow::Result;
 use operator_testkit::Process;
 
 use super::{
-    arena::{Arena, Running},
+    arena::{Arena, RunningContender},
     contender::{self, Contender},
     growth::Growth,
     meter::{self, Cost},
     plain_client::Task,
     report::{Table, figure},
-    things::{PAYLOAD, Sample},
+    things::{PAYLOAD_BYTES, Sample},
 };
 
-const REST: Duration = Duration::from_secs(30);
+/// How long the idle operator's CPU use is measured.
+const REST_PERIOD: Duration = Duration::from_secs(30);
+/// How many handovers are timed for each signal.
 const HANDOVERS: usize = 3;
 /// The most objects that the operator asks for in one page of a list.
 const LARGEST_PAGE: usize = 500;
@@ -55,6 +61,7 @@ async fn handovers(table: &mut Table) -> Result<()> {
             send_signal(&mut leader.process);
             leader.process.exited().await?;
 
+            // The count of started processes gives each sample a new name.
             let mut sample = Sample::create(&things, format!("after-{}", arena.started)).await?;
             sample.began = signalled;
             sample.until_it_has_a_status(&things).await?;
@@ -80,6 +87,7 @@ async fn unmatched_secrets(table: &mut Table) -> Result<Cost> {
     let idle = cost_to_list_secrets(&mut arena, "secrets").await?;
     add_result(table, "No objects".into(), format!("{} MiB", figure(idle.peak_mib)));
     arena.run(Task::CreateSecrets { bytes: 20 * 1024 }, 10_000)?;
+    // Each module of bench/sdk/main.rs has a handler whose filter no Secret passes.
     for (module, filtered_on) in [("secrets", "server"), ("guarded_secrets", "client")] {
         let cost = cost_to_list_secrets(&mut arena, module).await?;
         add_result(
@@ -103,7 +111,7 @@ async fn growth(most: usize, idle: Cost, table: &mut Table) -> Result<String> {
         (Contender::Create, Growth::new("object of `on::create`", idle)),
     ];
     for objects in [most / 10, most / 2, most] {
-        let mut arena = Arena::with_things(objects, PAYLOAD).await?;
+        let mut arena = Arena::with_things(objects, PAYLOAD_BYTES).await?;
         for (contender, growth) in &mut growths {
             let mut command = contender.command(objects)?;
             arena.reset().await?;
@@ -120,18 +128,19 @@ async fn growth(most: usize, idle: Cost, table: &mut Table) -> Result<String> {
 
 async fn rest_and_relist(
     arena: &Arena,
-    operator: &mut Running,
+    operator: &mut RunningContender,
     case: &str,
     objects: usize,
     table: &mut Table,
 ) -> Result<()> {
     let before = operator.cost()?;
-    tokio::time::sleep(REST).await;
+    tokio::time::sleep(REST_PERIOD).await;
     let millis = figure((operator.cost()?.cpu_seconds - before.cpu_seconds) * 1e3);
-    let result = format!("{millis} ms of CPU in {} s", REST.as_secs());
+    let result = format!("{millis} ms of CPU in {} s", REST_PERIOD.as_secs());
     add_result(table, format!("{case} at rest"), result);
 
-    // An API server that has restarted may have lost history, so the operator lists again.
+    // Restart the API server. The server may then have lost the history that a watch resumes from,
+    // so the operator lists again. That list takes at least this many further pages.
     let pages_after_relist = pages_listed(arena, operator) + objects / LARGEST_PAGE;
     arena.plane.start_api_server().await?;
     while pages_listed(arena, operator) < pages_after_relist {
@@ -152,6 +161,6 @@ async fn rest_and_relist(
     Ok(())
 }
 
-fn pages_listed(arena: &Arena, operator: &Running) -> usize {
+fn pages_listed(arena: &Arena, operator: &RunningContender) -> usize {
     arena.requests(operator).iter().filter(|request| request.verb == "list").count()
 }

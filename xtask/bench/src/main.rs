@@ -33,7 +33,7 @@ use xtask::cargo;
 
 use self::{contender::Contender, report::write_block};
 
-/// How many objects the race and the limits are measured with.
+/// How many objects the parts `race` and `limits` are measured with.
 const OBJECTS: usize = 20_000;
 /// How many parts `--quick` runs, from the first on.
 const QUICK_PARTS: usize = 5;
@@ -89,6 +89,7 @@ enum Part {
 /// How much work a part does.
 #[derive(Clone, Copy)]
 struct Size {
+    /// How many times each measurement is repeated.
     rounds: usize,
     /// What each count of objects is divided by.
     divisor: usize,

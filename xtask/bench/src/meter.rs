@@ -1,4 +1,5 @@
-//! Reads from /proc what a process has cost, and what machine this is.
+//! Reads from /proc the CPU time and memory that a measured operator has used, and the hardware
+//! that the benchmark runs on.
 
 use std::{fs, path::Path, time::Duration};
 
@@ -8,10 +9,10 @@ use operator_testkit::Process;
 /// A process is idle if it uses less than [`IDLE_SHARE`] of one core for this long.
 const IDLE_PERIOD: Duration = Duration::from_millis(1500);
 const IDLE_SHARE: f64 = 0.02;
-/// How many periods to wait at most for an idle one.
-const MOST_PERIODS: usize = 1000;
+/// [`until_idle`] gives up after this many periods in which the process was busy.
+const MAX_IDLE_CHECKS: usize = 1000;
 /// Linux's `USER_HZ`, the unit of the CPU times in /proc/PID/stat.
-const TICKS_A_SECOND: f64 = 100.0;
+const CLOCK_TICKS_PER_SECOND: f64 = 100.0;
 
 /// What a process has used since its start.
 #[derive(Clone, Copy)]
@@ -28,8 +29,9 @@ impl Cost {
     }
 }
 
-/// The kernel has two counts, and each can be too low. `schedstat` is in nanoseconds, but lacks the
-/// threads that have ended. `stat` has those threads, but is rounded down to ticks.
+/// The kernel has two counts of CPU time, and each can be too low, so the higher count is taken.
+/// `schedstat` is in nanoseconds, but lacks the threads that have ended. `stat` has those threads,
+/// but is rounded down to clock ticks.
 fn cpu_seconds(process: &Process) -> Result<f64> {
     let mut nanoseconds = 0.0;
     for thread in fs::read_dir(format!("/proc/{}/task", process.id()))?.flatten() {
@@ -38,15 +40,16 @@ fn cpu_seconds(process: &Process) -> Result<f64> {
             nanoseconds += of_thread;
         }
     }
-    Ok((nanoseconds / 1e9).max(ticks(process)? / TICKS_A_SECOND))
+    Ok((nanoseconds / 1e9).max(cpu_clock_ticks(process)? / CLOCK_TICKS_PER_SECOND))
 }
 
+/// The CPU time of one thread, which is the first field of its `schedstat`.
 fn thread_nanoseconds(thread: &Path) -> Option<f64> {
     let schedstat = fs::read_to_string(thread.join("schedstat")).ok()?;
     schedstat.split(' ').next()?.parse().ok()
 }
 
-fn ticks(process: &Process) -> Result<f64> {
+fn cpu_clock_ticks(process: &Process) -> Result<f64> {
     let stat = fs::read_to_string(format!("/proc/{}/stat", process.id()))?;
     // The program's name is in parentheses and may have spaces. `utime` and `stime` are the 12th
     // and 13th fields after it.
@@ -57,13 +60,14 @@ fn ticks(process: &Process) -> Result<f64> {
     Ok(user + system)
 }
 
-/// Fails once the process has ended.
+/// The most memory that has been resident, which Linux calls the high-water mark (`VmHWM`). It
+/// cannot be read once the process has ended.
 pub fn peak_mib(process: &Process) -> Result<f64> {
     Ok(field_in_kib(&format!("/proc/{}/status", process.id()), "VmHWM")? / 1024.0)
 }
 
 pub async fn until_idle(process: &Process) -> Result<()> {
-    for _ in 0..MOST_PERIODS {
+    for _ in 0..MAX_IDLE_CHECKS {
         let before = cpu_seconds(process)?;
         tokio::time::sleep(IDLE_PERIOD).await;
         if cpu_seconds(process)? - before < IDLE_SHARE * IDLE_PERIOD.as_secs_f64() {

@@ -1,4 +1,7 @@
 //! The tasks of bench/kube-rs/plain.rs, a client that makes and checks many objects quickly.
+//!
+//! The benchmark uses that client to set up its objects, which are mostly of its own custom
+//! resource, Thing. A *contender* is an operator that is being measured.
 
 /// What the plain client does for each of a number of objects. The objects are in the namespace
 /// `default`, and are named `t0`, `t1` and so on.

@@ -1,5 +1,7 @@
-//! How long the command `plan` takes for the application's parents, beside the time that really
-//! creating their children takes.
+//! The benchmark's part `plan`: how long the command `plan` takes to predict an operator's writes,
+//! beside the time that really making those writes takes.
+//!
+//! The operator is that of the part `application`, which gives each parent three children.
 
 use std::{
     process::Command,
@@ -14,7 +16,7 @@ use super::{
     arena::Arena,
     contender, meter,
     report::{Table, figure},
-    things::PAYLOAD,
+    things::PAYLOAD_BYTES,
 };
 
 pub async fn measure(size: Size) -> Result<String> {
@@ -31,8 +33,10 @@ pub async fn measure(size: Size) -> Result<String> {
     Ok(table.markdown())
 }
 
+/// Times three plans for this many parents: before the children exist, once they exist, and for a
+/// release that changes the Deployments' image.
 async fn row(parents: usize) -> Result<[String; 5]> {
-    let mut arena = Arena::with_things(parents, PAYLOAD).await?;
+    let mut arena = Arena::with_things(parents, PAYLOAD_BYTES).await?;
     let creations = format!("{} creations", 3 * parents);
     let of_creation = plan(&mut arena, application()?, &creations).await?;
 

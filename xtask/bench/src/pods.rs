@@ -1,5 +1,6 @@
-//! What it costs to cache and index every Pod, whole or as metadata only, and then to take a burst
-//! of status changes.
+//! The benchmark's part `pods`: what it costs to cache and index every Pod, whole or as metadata
+//! only, and then to take a burst of status changes. Each of the two jobs is done by an operator on
+//! this SDK and by one on kube-rs, which makes four *contenders*.
 
 use anyhow::Result;
 use operator_testkit::Objects;
@@ -7,7 +8,7 @@ use serde_json::json;
 
 use super::{
     Size,
-    arena::{Arena, Running},
+    arena::{Arena, RunningContender},
     comparison::Comparison,
     contender::{Pair, Side},
     growth::Growth,
@@ -21,7 +22,7 @@ struct Watcher {
     /// "Whole" or "Metadata".
     job: &'static str,
     side: Side,
-    running: Running,
+    running: RunningContender,
 }
 
 pub async fn measure(size: Size) -> Result<String> {
@@ -53,9 +54,11 @@ pub async fn measure(size: Size) -> Result<String> {
             // The first watcher is this SDK with whole Pods.
             growth.add(pods, watchers[0].running.cost()?);
         }
+        // The burst: a tenth of the Pods get a new restart count.
         arena.run(Task::RestartPods { restarts: round }, tenth)?;
 
-        // A contender prints this label when it sees it, and has then seen the whole burst.
+        // Label one Pod after the burst. A contender prints the label when it sees that Pod's
+        // event. Events come in order, so the contender has then seen the whole burst.
         let all_pods = Objects::new(arena.plane.client()?, "/api/v1/namespaces/default/pods");
         let mark = round.to_string();
         all_pods.patch("t0", json!({"metadata": {"labels": {"mark": mark}}})).await?;

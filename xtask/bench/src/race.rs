@@ -1,4 +1,5 @@
-//! The race: each contender copies one field to the status of every Thing.
+//! The benchmark's part `race`: each [`Contender`], an operator on this SDK, kube-rs or kopf,
+//! copies one field to the status of every [Thing](things).
 //!
 //! A contender first works through a backlog of Things. It then gets new Things one at a time, and
 //! at last it is restarted.
@@ -13,13 +14,14 @@ use anyhow::{Context, Result};
 use operator_testkit::Audited;
 
 use super::{
-    arena::{Arena, Running, count_writes},
+    arena::{Arena, RunningContender, count_writes},
     comparison::{median, ratio},
     contender::Contender,
     report::{Table, figure},
-    things::{self, PAYLOAD, Sample},
+    things::{self, PAYLOAD_BYTES, Sample},
 };
 
+/// How many new Things are timed one at a time, after the backlog.
 const SAMPLES: usize = 200;
 const SAMPLE_GAP: Duration = Duration::from_millis(20);
 
@@ -28,14 +30,18 @@ const SAMPLE_GAP: Duration = Duration::from_millis(20);
 enum Measure {
     Cpu,
     Memory,
+    /// The time from the contender's start to its last write for the backlog.
     Converge,
     /// The wait of an object that is created halfway through the backlog.
     LiveWait,
     RestartCpu,
     RestartWrites,
+    /// The median time from creating a Thing to its status, with no backlog.
     P50,
+    /// The 99th percentile of that time.
     P99,
     Writes,
+    /// How many requests the server answered with 429.
     Throttled,
 }
 
@@ -89,7 +95,7 @@ pub async fn measure(contenders: &[Contender], objects: usize, rounds: usize) ->
         commands.push((contender, contender.command(objects)?));
     }
     eprintln!("creating {objects} objects");
-    let mut arena = Arena::with_things(objects, PAYLOAD).await?;
+    let mut arena = Arena::with_things(objects, PAYLOAD_BYTES).await?;
     let mut results = Results::new();
     for round in 1..=rounds {
         for (contender, command) in &mut commands {
@@ -118,7 +124,8 @@ async fn run_once(
     arena.reset().await?;
     let things = arena.things()?;
     let mut running = arena.start(command).await?;
-    // A create handler writes its record as well as the status.
+    // Wait until half of the backlog is done. A create handler makes two writes for each Thing: the
+    // status, and the annotation that says that the handler has run.
     let writes_each = if matches!(contender, Contender::Create | Contender::Kopf) { 2 } else { 1 };
     let half_of_the_writes = objects * writes_each / 2;
     running.until_requests(half_of_the_writes).await?;
@@ -159,7 +166,11 @@ async fn run_once(
     Ok(figures)
 }
 
-fn backlog_figures(running: &Running, requests: &[Audited], objects: usize) -> Result<Figures> {
+fn backlog_figures(
+    running: &RunningContender,
+    requests: &[Audited],
+    objects: usize,
+) -> Result<Figures> {
     let throttled = requests.iter().filter(|request| request.code == 429).count();
     Ok(vec![
         (Converge, running.seconds_to_last_write(requests)?),

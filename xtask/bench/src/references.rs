@@ -1,10 +1,13 @@
-//! What it costs when a few parents each depend on one Secret, in a cluster with many Secrets.
+//! The benchmark's part `references`: the CPU and memory that an operator needs when a few parents
+//! each read one Secret, in a cluster with many Secrets. It compares this SDK with kube-rs.
+//!
+//! Each parent is a Thing, the benchmark's custom resource, and reads the Secret of its own name.
 
 use anyhow::Result;
 
 use super::{
     Size, arena::Arena, comparison::Comparison, contender::Pair, plain_client::Task,
-    things::PAYLOAD,
+    things::PAYLOAD_BYTES,
 };
 
 const PARENTS: usize = 100;
@@ -20,7 +23,7 @@ pub async fn measure(size: Size) -> Result<String> {
         for (side, command) in pair.sides() {
             // Each run starts with parents that have no status.
             arena.things()?.delete_all().await?;
-            arena.run(Task::CreateThings { payload_bytes: PAYLOAD }, PARENTS)?;
+            arena.run(Task::CreateThings { payload_bytes: PAYLOAD_BYTES }, PARENTS)?;
             let mut operator = arena.start_and_watch(command, &["secrets"]).await?;
             arena.until_converged(&mut operator, PARENTS).await?;
             let cost = operator.cost()?;

@@ -1,4 +1,4 @@
-//! Formats figures and tables, and puts them into the docs.
+//! Formats the benchmark's figures and tables, and for `--write` puts them into the docs.
 
 use std::fs;
 
@@ -28,6 +28,7 @@ pub fn figure(value: f64) -> String {
     if value.fract() == 0.0 {
         return format!("{value:.0}");
     }
+    // The magnitude is 2 for 123.4, which needs no decimals, and 0 for 1.234, which needs two.
     let magnitude = value.abs().log10().floor();
     let decimals = (2.0 - magnitude).clamp(0.0, 5.0) as usize;
     format!("{value:.decimals$}")

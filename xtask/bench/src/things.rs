@@ -1,5 +1,5 @@
-//! Thing, the custom resource that the contenders handle. Most jobs copy a Thing's `spec.size` to
-//! its `status.size`.
+//! Thing, the custom resource of the benchmark. Most of the *contenders*, which are the operators
+//! that are measured, copy a Thing's `spec.size` to its `status.size`.
 
 use std::time::SystemTime;
 
@@ -8,8 +8,10 @@ use operator_testkit::{Audited, ControlPlane, Objects};
 use serde_json::{Value, json};
 
 /// The usual length of a Thing's `spec.payload`, in bytes.
-pub const PAYLOAD: usize = 200;
+pub const PAYLOAD_BYTES: usize = 200;
 
+/// `spec.payload` only gives a Thing its bulk. `status.foreign` is for a client other than the
+/// operator to write, so as to cause conflicts.
 pub async fn install_crd(plane: &ControlPlane) -> Result<()> {
     let schema = json!({
         "type": "object",
@@ -62,13 +64,14 @@ pub fn manifest(name: &str, size: usize, payload_bytes: usize) -> Value {
 /// A Thing that is created while a contender runs, to time how soon it gets its status.
 pub struct Sample {
     name: String,
-    /// When the timing starts. At first, that is when the request to create the Thing was sent.
+    /// When the timing starts. That is when the request to create the Thing was sent, unless the
+    /// caller sets an earlier time.
     pub began: SystemTime,
 }
 
 impl Sample {
     pub async fn create(things: &Objects, name: String) -> Result<Self> {
-        let thing = manifest(&name, 1, PAYLOAD);
+        let thing = manifest(&name, 1, PAYLOAD_BYTES);
         let began = SystemTime::now();
         things.create(thing).await?;
         Ok(Self { name, began })

@@ -1,6 +1,7 @@
 //! Shows one object's life under the `database` example, on a real control plane.
 //!
-//! Each step is checked as well as shown, so the demo is also a test.
+//! `cargo xtask demo` builds and runs this program. Each step is checked as well as shown, so the
+//! demo is also a test.
 
 use std::{
     env, fs,
@@ -68,6 +69,8 @@ struct Demo<'a> {
     /// The file to which each process of the operator appends its log.
     log: PathBuf,
     databases: Objects,
+    /// Stands in for the kubelet and the workload controllers, since the control plane has no
+    /// nodes.
     workloads: Workloads,
 }
 
@@ -86,6 +89,7 @@ async fn run(keep: bool) -> Result<()> {
     let databases = "/apis/example.com/v1/namespaces/default/databases";
     let demo = Demo {
         plane: &plane,
+        // This package also builds examples/database.rs, as the binary `demo-database`.
         executable: env::current_exe()?.with_file_name("demo-database"),
         log: plane.kubeconfig().with_file_name("database.log"),
         databases: Objects::new(plane.client()?, databases),
@@ -112,7 +116,8 @@ async fn run(keep: bool) -> Result<()> {
 }
 
 impl Demo<'_> {
-    /// Returns the operator, which is still running.
+    /// Creates, resizes, deletes and recreates the Database. Returns the operator's process, which
+    /// is still running.
     async fn show_life(&self) -> Result<Process> {
         let mut operator = self.start_operator()?;
         until("the CRD to be served", async || self.databases.list().await.ok()).await?;
@@ -130,6 +135,8 @@ impl Demo<'_> {
         let _running = self.workloads.run();
         self.show_when_ready(10).await?;
         let first_secret = self.uid(SECRET).await?;
+        // A StatefulSet's claim templates are immutable, so each resize replaces the StatefulSet.
+        // The pod must outlive those replacements.
         let first_pod = self.uid(POD).await?;
 
         heading("Changing its size to 20");
@@ -180,6 +187,7 @@ impl Demo<'_> {
         Ok(())
     }
 
+    /// For `--keep`: leaves everything running until Ctrl-C, so that the user can try kubectl.
     async fn stay_up(&self) -> Result<()> {
         let _operator = self.start_operator()?;
         let _running = self.workloads.run();
@@ -239,6 +247,7 @@ impl Demo<'_> {
         Ok(serde_json::from_value(object)?)
     }
 
+    /// Reads an object of the namespace `default`, by a path such as `pods/orders-0`.
     async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         let namespace = Objects::new(self.plane.client()?, "/api/v1/namespaces/default");
         let object = namespace.get(path).await?.with_context(|| format!("{path} is missing"))?;

@@ -1,4 +1,4 @@
-//! Finds import circles.
+//! Finds import circles, for `cargo xtask layers`.
 //!
 //! A module counts together with the modules inside it. So an import of `b::y` by `a::x` is an
 //! import of `b` by `a`, and a module and its own children may import from each other.
@@ -9,13 +9,17 @@ use super::{modules::Modules, table::Table};
 
 /// One line for each import that is part of a circle.
 pub fn problems(modules: &Modules, table: &Table) -> Vec<String> {
-    // For each pair of siblings, one import of the second sibling by the first.
+    // The graph's nodes are modules, and an edge joins two *siblings*, which have the same parent.
+    // An import of `p::b::y` by `p::a::x` is an edge from `p::a` to `p::b`. Each edge keeps its
+    // first import, to name in the message.
     let mut edges = BTreeMap::new();
     for import in modules.imports() {
-        // Between entries of the table, imports must go down, which already rules out a circle.
+        // The table of layers lists these two modules apart. Imports between such modules must go
+        // down the layers, which already rules out a circle.
         if table.separates(import.from, import.to) {
             continue;
         }
+        // There is no difference if one module is inside the other, and such an import is allowed.
         let first_difference = import.from.iter().zip(import.to).position(|(from, to)| from != to);
         if let Some(depth) = first_difference {
             let siblings = (&import.from[..=depth], &import.to[..=depth]);

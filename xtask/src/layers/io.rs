@@ -1,5 +1,5 @@
-//! The rule that in core only `client/` does I/O, so that every decision can be tested with plain
-//! values.
+//! Checks, for `cargo xtask layers`, that in operator-core only `client/` does I/O. Every decision
+//! in that crate can then be tested with plain values.
 //!
 //! The check goes by names. A glob or a rename could hide a name, as `use std as s` hides
 //! `std::fs`, so such an import is refused too.
@@ -16,7 +16,8 @@ const EXEMPT_MODULE: &str = "client";
 /// Each name also stands for its companion crates, as `hyper` does for `hyper_util`.
 const IO_CRATES: [&str; 5] = ["tokio", "hyper", "rustls", "tower", "reqwest"];
 
-/// Modules that are fine as such, each with its members that do I/O.
+/// Modules that may be imported, each with those of its members that do I/O. `io` is `std::io`, and
+/// `api` is `kube::api`.
 const IO_MEMBERS: [(&str, &[&str]); 4] = [
     ("std", &["env", "fs", "net", "os", "process", "thread"]),
     ("io", &["pipe", "stdin", "stdout", "stderr", "Stdin", "Stdout", "Stderr"]),
@@ -26,6 +27,7 @@ const IO_MEMBERS: [(&str, &[&str]); 4] = [
 
 const PRINT_MACROS: [&str; 5] = ["print", "println", "eprint", "eprintln", "dbg"];
 
+/// One line for each use of I/O outside the exempt module.
 pub fn problems(modules: &Modules) -> BTreeSet<String> {
     let mut problems = BTreeSet::new();
     for (path, module) in modules.iter() {
@@ -62,6 +64,7 @@ fn io_in(source: &Source) -> Vec<String> {
     findings
 }
 
+/// Whether `path` leads into one of the [`IO_CRATES`], or through one of the [`IO_MEMBERS`].
 fn is_io(path: &[String]) -> bool {
     let Some(first) = path.first() else { return false };
     let crate_family = first.split_once('_').map_or(first.as_str(), |(family, _)| family);
@@ -73,6 +76,7 @@ fn is_print_macro(path: &[String]) -> bool {
     matches!(path, [krate, name] if krate == "std" && PRINT_MACROS.contains(&name.as_str()))
 }
 
+/// Whether `item` imports a module that has I/O members by a glob or under another name.
 fn may_hide_io(item: &Use) -> bool {
     let Some(module) = item.path.last() else { return false };
     item.binding != Binding::SameName && !io_members_of(module).is_empty()

@@ -24,6 +24,7 @@ const CORE: &str = "operator-core/src";
 /// The crates that have layers, each with the heading of its table.
 const LAYERED_CRATES: [(&str, &str); 2] =
     [("operator-runtime/src", "### The runtime"), (CORE, "### Core")];
+/// The crates that have no layers, and are checked only for circles.
 const OTHER_CRATES: [&str; 6] = [
     "operator-macros/src",
     "operator-testkit/src",

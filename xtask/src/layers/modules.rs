@@ -1,4 +1,6 @@
 //! The modules of one crate, and which module imports from which. A module is a file.
+//!
+//! `cargo xtask layers` checks its rules on these imports.
 
 use std::{collections::BTreeMap, fs, path::Path};
 
@@ -81,16 +83,21 @@ impl Modules {
         imports
     }
 
-    /// The module that has `item`. If that module only re-exports the item, also the module that
-    /// the item comes from, and so on.
+    /// The modules that an import of `item` depends on. The first is the module that has the item.
+    /// If that module only re-exports the item, the module that the item comes from follows, and so
+    /// on.
     fn modules_behind(&self, mut item: Segments) -> Vec<&Segments> {
         let mut found = Vec::new();
         // The map is sorted, so the last module whose path begins the item's is the innermost.
         while let Some((path, module)) = self.0.iter().rfind(|(path, _)| item.starts_with(path)) {
+            // A `use` of another crate's item leads back to the same module, and would loop for
+            // ever.
             if found.contains(&path) {
                 break;
             }
             found.push(path);
+            // For `store::Queue::new` in the module `store`, `name` is `Queue` and `inside` is
+            // `new`. Nothing is left if the item is the module itself.
             let Some((name, inside)) = item[path.len()..].split_first() else { break };
             let mut uses = module.source.uses.iter();
             let Some(re_export) = uses.find(|used| used.local_name() == Some(name)) else { break };

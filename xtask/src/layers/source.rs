@@ -1,4 +1,5 @@
-//! Finds the paths, macro calls and `async` in the source of one file.
+//! Finds the paths, macro calls and `async` in the source of one file. From those, `cargo xtask
+//! layers` works out what the file imports, and whether it does I/O.
 //!
 //! It reads tokens and not a syntax tree, since syn would double the time that xtask takes to
 //! build. Comments, strings and `mod tests { .. }` are left out.
@@ -56,6 +57,7 @@ impl Source {
         Ok(source)
     }
 
+    /// Adds to `self` all that is in `tokens`, and in the bracketed groups among them.
     fn scan(&mut self, mut tokens: &[TokenTree]) {
         use TokenTree::{Group, Ident};
         // Each arm reads some tokens from the front, and gives the tokens that remain.
@@ -110,6 +112,7 @@ impl Source {
         tokens: &'a [TokenTree],
         mut path: Segments,
     ) -> &'a [TokenTree] {
+        // A path may begin with `::`, as in `use ::std::fs`.
         let (segments, rest) = take_segments(skip_colons(tokens).unwrap_or(tokens));
         // `a::{self}` names `a` itself.
         if segments != ["self"] || path.is_empty() {

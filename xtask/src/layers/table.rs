@@ -1,4 +1,5 @@
-//! A crate's table of layers, and the rule that imports go down it.
+//! A crate's table of layers in docs/architecture.md, and the rule that a module imports only from
+//! layers with a lower number. `cargo xtask layers` checks that rule.
 //!
 //! A row reads ``| 2 | `config`, `commands/cli/` | What they hold |``. Each name in it is an entry:
 //! a module, together with the modules inside it that are not entries themselves.
@@ -31,6 +32,7 @@ impl Table {
         let mut entries = Vec::new();
         for line in after_heading.take_while(|line| !line.starts_with('#')) {
             let cells: Vec<_> = line.split('|').collect();
+            // Skip the prose, and then the table's header, whose first cell is no number.
             let [_, number, names, ..] = cells[..] else { continue };
             let Ok(layer) = number.trim().parse() else { continue };
             // Every second piece stands between backticks.
