@@ -336,24 +336,6 @@ async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespa
     assert_eq!(program.complaints(), [""; 0]);
 }
 
-/// Waits until no object of `resource` is queued or being handled. A scrape is no snapshot, so two
-/// scrapes in a row must say so.
-async fn until_idle(program: &Program, resource: &str) {
-    let gauges = ["queue_depth", "running_objects"]
-        .map(|gauge| format!("operator_{gauge}{{resource=\"{resource}\"}} 0.0\n"));
-    until("the operator to be idle", async || {
-        for _ in 0..2 {
-            let (_, metrics) = ask_health(&program.log(), "/metrics").await?;
-            if !gauges.iter().all(|gauge| metrics.contains(gauge)) {
-                return None;
-            }
-        }
-        Some(())
-    })
-    .await
-    .unwrap();
-}
-
 /// Waits until the operator has opened each of its watches anew. By then the old watches have
 /// delivered everything that happened before this call.
 async fn until_each_watch_is_renewed(harness: &Harness) {
@@ -423,7 +405,7 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     let all = harness.at("/api/v1/secrets");
     let until_right = async |wanted: Vec<usize>| {
         let data = sources.get("registry").await.unwrap().unwrap()["data"].take();
-        until("the copies", async || {
+        until_none_left("the copies", async || {
             let copies: Vec<_> = all
                 .list()
                 .await
@@ -431,12 +413,15 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
                 .into_iter()
                 .filter(|secret| secret["metadata"]["namespace"] != harness.namespace())
                 .collect();
-            let is_there = |n| {
+            let is_there = |n: &usize| {
                 copies.iter().any(|copy| {
                     copy["metadata"]["namespace"] == format!("team-{n}") && copy["data"] == data
                 })
             };
-            (copies.len() == wanted.len() && wanted.iter().all(is_there)).then_some(())
+            let right = wanted.iter().filter(|n| is_there(n)).count();
+            let missing = wanted.len() - right;
+            let surplus = copies.len().saturating_sub(wanted.len());
+            missing + surplus
         })
         .await
         .unwrap();
@@ -466,7 +451,7 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     until_right((2..=200).collect()).await;
 
     let runs = || program.log().matches("replicate/reconcile").count();
-    until_idle(&program, "secretreplicas.example.com").await;
+    program.until_idle("secretreplicas.example.com").await;
     let before = runs();
     assert!(before > 0);
     let writes = harness.writes().await.len();

@@ -1,6 +1,9 @@
 //! `migrate`, between the releases that add and remove a CRD's version.
 
-use std::process::Command;
+use std::{
+    process::Command,
+    sync::atomic::{AtomicUsize, Ordering},
+};
 
 use futures::{StreamExt, stream};
 use operator_tests::*;
@@ -12,6 +15,11 @@ use crate::{
 
 const COUNT: usize = 500;
 const CRD: &str = "rods.rods.example.com";
+/// How long a release may take to become ready. After a change of the CRD, the API server converts
+/// each stored object before it answers a list, and shows no progress meanwhile.
+const START_LIMIT: Duration = Duration::from_secs(300);
+/// The writes of the interrupted `migrate` that get a reply.
+const ANSWERED_WRITES: usize = 150;
 
 fn managed_in_v1(rods: &[Value]) -> usize {
     rods.iter()
@@ -19,16 +27,22 @@ fn managed_in_v1(rods: &[Value]) -> usize {
         .count()
 }
 
+/// Starts a release, and waits until its watch is live.
+async fn start(release: &mut Command) -> Program {
+    let program = Program::spawn(release);
+    let is_ready = async || {
+        let (code, _) = ask_health(&program.log(), "/readyz").await?;
+        (code == 200).then_some(())
+    };
+    until_within(START_LIMIT, "the release to be ready", is_ready).await.unwrap();
+    program
+}
+
+/// Waits until the release has all objects, and has no work left.
 async fn until_idle(program: &Program) {
-    for (metric, value) in [("objects", COUNT), ("queue_depth", 0), ("running_objects", 0)] {
-        program
-            .until_health(
-                "/metrics",
-                200,
-                &format!("operator_{metric}{{resource=\"{CRD}\"}} {value}.0\n"),
-            )
-            .await;
-    }
+    let has_all = format!("operator_objects{{resource=\"{CRD}\"}} {COUNT}.0\n");
+    program.until_health("/metrics", 200, &has_all).await;
+    program.until_idle(CRD).await;
 }
 
 #[tokio::test]
@@ -59,28 +73,27 @@ async fn five_hundred_objects_go_from_v1_to_v2_with_kill_9_on_the_way() {
         .await
     };
 
-    let mut first = Program::start(&mut release("rods::v1", &["--install-crds"])).await;
+    let mut first = start(&mut release("rods::v1", &["--install-crds"])).await;
     let create = async |n| {
         apply_nth("v1", "cutter", n, json!({"meters": n})).await.unwrap();
         apply_nth("v1", "painter", n, json!({"color": format!("c{n}")})).await.unwrap();
     };
     stream::iter(0..COUNT).for_each_concurrent(8, create).await;
-    let last = async || {
+    let unfinished = async || {
         let is_done = |rod: &Value| {
             let handlers = record(rod)["handlers"].take();
             handlers["weigh/field/spec.meters"]["digest"].is_string()
                 && !handlers.to_string().contains("open")
         };
-        all("v1").await.iter().all(is_done).then_some(())
+        all("v1").await.iter().filter(|rod| !is_done(rod)).count()
     };
-    until("the first release's work", last).await.unwrap();
+    until_none_left("the first release's work", unfinished).await.unwrap();
     until_idle(&first).await;
     first.stop().await;
 
     const BOTH: &str = "rods::v2,rods::both";
     let url = format!("https://{}", free_address());
-    let mut second =
-        Program::start(&mut release(BOTH, &["--install-crds", "--webhook-url", &url])).await;
+    let mut second = start(&mut release(BOTH, &["--install-crds", "--webhook-url", &url])).await;
     until_idle(&second).await;
     assert_says!(outcome(&mut release(BOTH, &["doctor"])).1, format!("migrate {CRD}"), "run `");
     assert_says!(
@@ -97,11 +110,14 @@ async fn five_hundred_objects_go_from_v1_to_v2_with_kill_9_on_the_way() {
         command.env("KUBECONFIG", proxy.kubeconfig(harness.user()).unwrap());
         command
     };
-    let writes = std::sync::atomic::AtomicUsize::new(0);
+    let writes = Arc::new(AtomicUsize::new(0));
+    let counted = writes.clone();
     let stall = proxy.inject(Fault::stall().on(move |request| {
-        request.method == "PATCH" && writes.fetch_add(1, std::sync::atomic::Ordering::SeqCst) >= 150
+        request.method == "PATCH" && counted.fetch_add(1, Ordering::SeqCst) >= ANSWERED_WRITES
     }));
     let mut interrupted = Program::spawn(&mut migrate());
+    let writes_left = async || ANSWERED_WRITES.saturating_sub(writes.load(Ordering::SeqCst));
+    until_none_left("the writes that get a reply", writes_left).await.unwrap();
     interrupted.until_logged("100 of 500").await;
     until("a write to hang", async || (stall.hits() > 0).then_some(())).await.unwrap();
     interrupted.kill();
@@ -132,7 +148,7 @@ async fn five_hundred_objects_go_from_v1_to_v2_with_kill_9_on_the_way() {
     until_idle(&second).await;
     second.stop().await;
 
-    let third = Program::start(&mut release("rods::v2", &["--install-crds"])).await;
+    let third = start(&mut release("rods::v2", &["--install-crds"])).await;
     until_idle(&third).await;
     assert_eq!(
         harness.at(CRDS).get(CRD).await.unwrap().unwrap()["spec"]["conversion"],

@@ -10,8 +10,9 @@ use operator_runtime::{
     extract::{Context, Extract, Needs},
     prelude::*,
 };
-use operator_testkit::until;
 use parking_lot::Mutex;
+
+use crate::until_none_left;
 
 const LINES_SHOWN: usize = 30;
 
@@ -56,11 +57,12 @@ impl Journal {
 
     /// Waits until at least `count` lines start with `prefix`.
     pub async fn until_count(&self, prefix: &str, count: usize) {
-        let waited = until(prefix, async || (self.count(prefix) >= count).then_some(())).await;
+        let waited =
+            until_none_left(prefix, async || count.saturating_sub(self.count(prefix))).await;
         if let Err(error) = waited {
             let lines = self.lines();
             let last_lines = &lines[lines.len().saturating_sub(LINES_SHOWN)..];
-            panic!("{error} ({count} times); the journal ends {last_lines:#?}");
+            panic!("{error}; the journal ends {last_lines:#?}");
         }
     }
 

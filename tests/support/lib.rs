@@ -10,6 +10,7 @@ mod program;
 mod proxy;
 mod tools;
 mod tunnel;
+mod wait;
 mod webhook;
 mod widget;
 
@@ -33,6 +34,7 @@ pub use proxy::{FaultProxy, refuse_writes_after};
 pub use serde_json::Value;
 pub use tools::{HELMS, tool};
 pub use tunnel::{Tunnel, acceptor};
+pub use wait::until_none_left;
 pub use webhook::Webhook;
 pub use widget::{
     FINALIZER, OPERATOR, RECORD, WIDGETS, Widget, condition, crd, finalizers, record,

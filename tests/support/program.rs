@@ -10,7 +10,7 @@ use std::{
 use operator_testkit::Process;
 use tempfile::NamedTempFile;
 
-use crate::logs;
+use crate::{logs, until_none_left};
 
 const LINES_SHOWN: usize = 40;
 
@@ -62,6 +62,31 @@ impl Program {
 
     pub async fn until_health(&self, path: &str, code: u16, text: &str) -> String {
         logs::until_health(|| self.log(), path, code, text).await
+    }
+
+    /// Waits until no object of `resource` is queued or being handled. A scrape is no snapshot, so
+    /// two scrapes in a row must say so.
+    pub async fn until_idle(&self, resource: &str) {
+        let waited = until_none_left("the operator to be idle", async || {
+            let first = self.busy_objects(resource).await.unwrap_or(usize::MAX);
+            if first > 0 {
+                return first;
+            }
+            self.busy_objects(resource).await.unwrap_or(usize::MAX)
+        });
+        waited.await.unwrap();
+    }
+
+    /// How many objects are queued or being handled, or `None` if `/metrics` does not say yet.
+    async fn busy_objects(&self, resource: &str) -> Option<usize> {
+        let (_, metrics) = logs::ask_health(&self.log(), "/metrics").await?;
+        let mut busy = 0;
+        for gauge in ["queue_depth", "running_objects"] {
+            let series = format!("operator_{gauge}{{resource=\"{resource}\"}} ");
+            let value = metrics.lines().find_map(|line| line.strip_prefix(&series))?;
+            busy += value.parse::<f64>().unwrap() as usize;
+        }
+        Some(busy)
     }
 
     pub fn complaints(&self) -> Vec<String> {

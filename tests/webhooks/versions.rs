@@ -15,11 +15,8 @@ pub async fn apply(
 ) -> kube::Result<Value> {
     let (group, version) = api_version.split_once('/').unwrap();
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, "Rod"));
-    let rods = Api::<DynamicObject>::namespaced_with(
-        harness.plane().client().unwrap(),
-        harness.namespace(),
-        &resource,
-    );
+    let rods =
+        Api::<DynamicObject>::namespaced_with(harness.client(), harness.namespace(), &resource);
     let rod =
         json!({"apiVersion": api_version, "kind": "Rod", "metadata": {"name": name}, "spec": spec});
     Ok(json!(rods.patch(name, &PatchParams::apply(manager), &Patch::Apply(rod)).await?))
