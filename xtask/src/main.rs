@@ -9,6 +9,7 @@ mod api;
 #[path = "../../operator-testkit/src/binaries.rs"]
 mod binaries;
 mod crds;
+mod failures;
 mod layers;
 mod rustdoc;
 mod suite;

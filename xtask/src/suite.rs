@@ -8,7 +8,7 @@ use std::{ffi::OsString, fs, process::Command, str::FromStr};
 use anyhow::{Context, Result, ensure};
 use xtask::{cargo, python};
 
-use crate::binaries;
+use crate::{binaries, failures::run_tests};
 
 /// A part of the tests. A plain `cargo xtask test` runs `Unit` and `EndToEnd` together.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,11 +49,11 @@ pub fn run(suite: Option<Suite>, arguments: &[OsString]) -> Result<()> {
     }
     match suite {
         // With no target, cargo skips those that have `test = false` in their Cargo.toml.
-        None => cargo::run(cargo_test(&[]).args(arguments)),
+        None => run_tests(cargo_test(&[]).args(arguments)),
         Some(Suite::Unit) => run_unit_tests(arguments),
-        Some(Suite::EndToEnd) => cargo::run(cargo_test(&[END_TO_END_TARGET]).args(arguments)),
-        Some(Suite::Long) => cargo::run(cargo_test(&LONG_TARGETS).args(arguments)),
-        Some(Suite::Packaging) => cargo::run(cargo_test(&[PACKAGING_TARGET]).args(arguments)),
+        Some(Suite::EndToEnd) => run_tests(cargo_test(&[END_TO_END_TARGET]).args(arguments)),
+        Some(Suite::Long) => run_tests(cargo_test(&LONG_TARGETS).args(arguments)),
+        Some(Suite::Packaging) => run_tests(cargo_test(&[PACKAGING_TARGET]).args(arguments)),
     }
 }
 
@@ -84,8 +84,8 @@ fn run_unit_tests(arguments: &[OsString]) -> Result<()> {
     let core_targets = test_targets_in("operator-core/tests")?;
     let core_targets: Vec<_> = core_targets.iter().map(String::as_str).collect();
     // Cargo refuses `--doc` beside other targets. The second run happens even if the first fails.
-    let code = cargo::run(cargo_test(&core_targets).args(["--lib", "--bins"]).args(arguments));
-    let docs = cargo::run(cargo_test(&[]).arg("--doc").args(arguments));
+    let code = run_tests(cargo_test(&core_targets).args(["--lib", "--bins"]).args(arguments));
+    let docs = run_tests(cargo_test(&[]).arg("--doc").args(arguments));
     code.and(docs)
 }
 
