@@ -1,9 +1,6 @@
 // Copies a Secret into each namespace that has certain labels, and keeps the copies right.
 
-use std::{collections::BTreeMap, time::Duration};
-
 use k8s_openapi::api::core::v1::{Namespace, Secret};
-use kube::api::PartialObjectMeta;
 use operator_runtime::prelude::*;
 
 /// Which Secret goes to which namespaces.
@@ -14,7 +11,7 @@ struct ReplicaSpec {
     source_namespace: String,
     source_name: String,
     /// The labels that a namespace must have to get a copy.
-    match_labels: BTreeMap<String, String>,
+    match_labels: std::collections::BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -23,8 +20,8 @@ struct ReplicaStatus {
     conditions: Option<Vec<k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition>>,
 }
 
-type Target = PartialObjectMeta<Namespace>;
-/// A label and its value. Every namespace also has `None`.
+type Target = kube::api::PartialObjectMeta<Namespace>;
+/// A label and its value. Every namespace also has `None`, which an empty `matchLabels` looks up.
 type Label = Option<(String, String)>;
 
 #[on::reconcile(watches(Target, map = replicas_for), condition = "Ready", replace, plannable)]
@@ -36,25 +33,22 @@ async fn replicate(
     edit: Edit,
 ) -> Result<ReplicaStatus> {
     let ReplicaSpec { source_namespace, source_name, match_labels } = &replica.spec;
-    // A read that fails returns here, and leaves the copies alone.
-    let Some(source) = secrets.get_in(source_namespace, source_name).await? else {
+    // Without a source, remove the copies, and then wait in `require_in` for the source to appear.
+    if secrets.get_in(source_namespace, source_name).await?.is_none() {
         copies.sync([]).await?;
         edit.status(json!({"copies": 0}));
-        // The handler runs again as soon as the source appears, so it rarely needs to poll.
-        let missing = format!("Secret {source_namespace}/{source_name} does not exist");
-        bail!(Waiting::new(missing).after(Duration::from_secs(600)));
-    };
+    }
+    let source = secrets.require_in(source_namespace, source_name).await?;
     let mut wanted = Vec::new();
-    for (namespace, labels) in namespaces.get(&match_labels.clone().pop_first()) {
-        if namespace != *source_namespace
-            && match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
-        {
-            // The source's annotations stay behind: they may hold its values, or another tool's
-            // marks.
-            let metadata = json!({"name": source_name, "namespace": namespace});
-            wanted.push(serde_json::from_value(
-                json!({"metadata": metadata, "data": source.data, "type": source.type_}),
-            )?);
+    for target in namespaces.get(&match_labels.clone().pop_first()) {
+        let is_active = target.metadata.deletion_timestamp.is_none();
+        let has_labels =
+            match_labels.iter().all(|(key, value)| target.labels().get(key) == Some(value));
+        if is_active && has_labels && target.name_any() != *source_namespace {
+            // Annotations are not copied: they may hold the source's values, or a tool's marks.
+            let metadata = json!({"name": source_name, "namespace": target.name_any()});
+            let copy = json!({"metadata": metadata, "data": source.data, "type": source.type_});
+            wanted.push(serde_json::from_value(copy)?);
         }
     }
     // A Secret's type is immutable, so a source that comes back with another type needs new copies.
@@ -66,15 +60,9 @@ fn labels_of(namespace: &Target) -> impl Iterator<Item = Label> {
     namespace.labels().clone().into_iter().map(Some).chain([None])
 }
 
-#[on::index(when = is_active)]
-async fn by_label(namespace: &Target) -> Vec<(Label, (String, BTreeMap<String, String>))> {
-    labels_of(namespace)
-        .map(|label| (label, (namespace.name_any(), namespace.labels().clone())))
-        .collect()
-}
-
-fn is_active(namespace: &Target) -> bool {
-    namespace.metadata.deletion_timestamp.is_none()
+#[on::index]
+async fn by_label(namespace: &Target) -> Vec<(Label, Target)> {
+    labels_of(namespace).map(|label| (label, namespace.clone())).collect()
 }
 
 #[on::index]

@@ -217,11 +217,11 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
 
 #[test]
 fn the_short_examples_stay_short() {
-    // Characters and not lines, so that the formatter's width has no say.
-    let length = |source: &str| source.chars().filter(|c| !c.is_whitespace()).count();
-    assert!(length(include_str!("../database.rs")) <= 6850);
-    assert!(length(include_str!("../minimal.rs")) <= 400);
-    assert!(length(include_str!("../secret-replicator.rs")) <= 3100);
+    assert!(include_str!("../minimal.rs").lines().count() <= 15);
+    assert!(include_str!("../secret-replicator.rs").lines().count() <= 80);
+    // Much of this example is JSON that is wrapped by hand, so its lines say little about its size.
+    let database = include_str!("../database.rs");
+    assert!(database.chars().filter(|c| !c.is_whitespace()).count() <= 6821);
 }
 
 #[tokio::test]
