@@ -2,11 +2,30 @@
 
 use std::net::IpAddr;
 
+use http::Uri;
+
 /// Whether `host`, perhaps with a port and a path after it, is this machine.
+///
+/// The text is read by the parser that the connection uses. In `localhost:secret@other.host`, all
+/// before the `@` is a login, and the host is `other.host`.
 pub fn is_loopback(host: &str) -> bool {
-    let (host, _rest) = match host.strip_prefix('[') {
-        Some(ipv6) => ipv6.split_once(']').unwrap_or((ipv6, "")),
-        None => host.split_once([':', '/']).unwrap_or((host, "")),
-    };
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    let Ok(url) = format!("http://{host}").parse::<Uri>() else { return false };
+    let Some(host) = url.host() else { return false };
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host == "localhost" || address.is_ok_and(|address| address.is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_login_that_looks_like_this_machine_is_not_the_host() {
+        for remote in ["localhost:pw@other.host", "127.0.0.1:1@other.host/a", "localhost.io", ""] {
+            assert!(!is_loopback(remote), "{remote}");
+        }
+        for local in ["localhost", "localhost:8001/a", "127.0.0.2", "[::1]:80", "me:pw@localhost"] {
+            assert!(is_loopback(local), "{local}");
+        }
+    }
 }

@@ -92,7 +92,8 @@ impl Proxy {
     fn from_setting(setting: &str, url: &str) -> Result<Self, AuthError> {
         Self::parse(url).ok_or_else(|| {
             AuthError(format!(
-                "{setting} must be a URL that begins with http://, https:// or socks5://"
+                "{setting} must be a URL that begins with http://, https:// or socks5://, and \
+                 whose port is at most 65535"
             ))
         })
     }
@@ -111,7 +112,11 @@ impl Proxy {
         };
         let address: Uri = format!("{scheme}://{address}").parse().ok()?;
         let host = address.host()?;
-        let port = address.port_u16().unwrap_or(default_port);
+        // `Uri` accepts a port such as 70000, and then says that there is no port.
+        let port: u16 = match address.authority()?.as_str().strip_prefix(host)? {
+            "" | ":" => default_port,
+            after_host => after_host.strip_prefix(':')?.parse().ok()?,
+        };
         Some(Self { url: format!("{scheme}://{host}:{port}").parse().ok()?, login })
     }
 
@@ -203,6 +208,15 @@ mod tests {
             _ => None,
         };
         Proxy::choose(&server.parse().unwrap(), None, variable).unwrap().is_some()
+    }
+
+    #[test]
+    fn a_port_out_of_range_is_refused() {
+        let url_of = |setting| Proxy::parse(setting).map(|proxy| proxy.url.to_string());
+        assert_eq!(url_of("http://proxy:70000"), None);
+        assert_eq!(url_of("http://me:pw@[::1]:65536/"), None);
+        assert_eq!(url_of("http://proxy").as_deref(), Some("http://proxy:80/"));
+        assert_eq!(url_of("socks5://me:pw@[::1]:65535").as_deref(), Some("socks5://[::1]:65535/"));
     }
 
     #[test]
