@@ -155,11 +155,14 @@ fn string<T, E: Display>(
     }
 }
 
-fn check_id(text: &str) -> std::result::Result<(), &'static str> {
+fn check_id(text: &str) -> std::result::Result<(), String> {
+    if text.len() > LONGEST_ID {
+        return Err(format!("an id has at most {LONGEST_ID} bytes, and this has {}", text.len()));
+    }
     let has_valid_characters =
         text.chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '-' | '.'));
-    if text.is_empty() || text.len() > LONGEST_ID || !has_valid_characters {
-        return Err("an id is made of letters, digits, `_`, `-` and `.`, like \"provision\"");
+    if text.is_empty() || !has_valid_characters {
+        return Err("an id is made of letters, digits, `_`, `-` and `.`, like \"provision\"".into());
     }
     Ok(())
 }
@@ -327,4 +330,16 @@ fn parse_watch_arguments(input: ParseStream) -> Result<Value> {
     let map = input.parse()?;
     input.parse::<Option<Token![,]>>()?;
     Ok(Value::Watch { related, map: Some(map) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_error_for_a_long_id_names_the_limit() {
+        assert_eq!(check_id(&"a".repeat(100)), Ok(()));
+        let why = check_id(&"a".repeat(101)).unwrap_err();
+        assert_eq!(why, "an id has at most 100 bytes, and this has 101");
+    }
 }
