@@ -4,6 +4,7 @@ mod bounds;
 mod changes;
 mod daemons;
 mod embedding;
+mod extractors;
 mod filters;
 mod finalizers;
 mod isolation;

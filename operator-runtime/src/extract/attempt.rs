@@ -1,6 +1,6 @@
 //! The [`Attempt`] extractor: why a handler is called, and how often it has been tried.
 //!
-//! It is a copy of what the planner decided for the call, so it never changes while the handler
+//! It is a copy of what the planner decided for the call, so only its clock moves while the handler
 //! runs.
 
 use std::time::SystemTime;
@@ -31,6 +31,8 @@ pub struct Attempt {
     last_error: Option<String>,
     ending: Option<Ending>,
     is_plan: bool,
+    /// The time that a unit test has set. With `None`, the operator's clock is read.
+    fixed_now: Option<SystemTime>,
 }
 
 impl Attempt {
@@ -46,6 +48,7 @@ impl Attempt {
             last_error: None,
             ending: None,
             is_plan: false,
+            fixed_now: None,
         }
     }
 
@@ -76,6 +79,12 @@ impl Attempt {
     #[must_use]
     pub fn with_ending(self, ending: Ending) -> Self {
         Self { ending: Some(ending), ..self }
+    }
+
+    /// For a unit test: [`now`](Self::now) returns this time.
+    #[must_use]
+    pub fn with_now(self, now: SystemTime) -> Self {
+        Self { fixed_now: Some(now), ..self }
     }
 
     /// For a unit test: the command `plan` makes the call.
@@ -109,6 +118,15 @@ impl Attempt {
     /// When the first attempt began.
     pub fn start(&self) -> SystemTime {
         self.start
+    }
+
+    /// The present time on the operator's wall clock. Unlike `SystemTime::now`, it follows the
+    /// testkit's `Harness::advance`, so a test of an expiry need not wait for the expiry.
+    pub fn now(&self) -> SystemTime {
+        match self.fixed_now {
+            Some(now) => now,
+            None => clock::to_system(clock::now()),
+        }
     }
 
     /// 24 hex digits that are the same for every attempt at one change, across restarts, and differ
@@ -154,6 +172,7 @@ impl Extract for Attempt {
             last_error: run.last_error.clone(),
             ending: run.ending,
             is_plan: plan_mode::is_on(),
+            fixed_now: None,
         })
     }
 }

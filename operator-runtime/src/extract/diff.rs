@@ -3,6 +3,8 @@
 //! Both read the *record*, the annotation in which the operator stores each handler's progress. In
 //! a webhook, they read the old object of the admission request instead.
 
+use std::sync::{Arc, Weak};
+
 use operator_core::{
     json::{digest::DigestKey, patch},
     object::{Object, user_content::to_value},
@@ -17,7 +19,7 @@ use serde_json::{Value, json};
 use super::{Change, Context, Extract, Needs, fixture::value_for_test};
 use crate::{
     decode::{Decodable, decode},
-    handler::ObjectExtractor,
+    handler::{Call, ObjectExtractor},
 };
 
 /// What has changed since the handler last succeeded, field by field. A list counts as one field.
@@ -37,8 +39,19 @@ use crate::{
 ///     }
 /// }
 /// ```
-#[derive(Clone, Debug, Default)]
-pub struct Diff(Vec<Change>);
+#[derive(Clone, Default)]
+pub struct Diff {
+    changes: Vec<Change>,
+    /// The call that a bad path fails; `None` in a unit test. It is weak, since a `Diff` that is
+    /// stored in a `Memo` outlives its call.
+    call: Option<Weak<Call>>,
+}
+
+impl std::fmt::Debug for Diff {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_tuple("Diff").field(&self.changes).finish()
+    }
+}
 
 impl Diff {
     /// For a unit test: the changes from one object to another, status included.
@@ -48,38 +61,67 @@ impl Diff {
         let whole_object = FieldPath::default();
         // Nothing is secret here, so no digest is made with this key.
         let key = DigestKey::default();
-        Self(old.changes(&whole_object, Some(&new), &Secrecy::default(), key.salted("")))
+        let changes = old.changes(&whole_object, Some(&new), &Secrecy::default(), key.salted(""));
+        Self { changes, call: None }
     }
 
     /// Whether nothing differs.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.changes.is_empty()
     }
 
     /// How many fields differ.
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.changes.len()
     }
 
     /// The changes, ordered by path.
     pub fn iter(&self) -> std::slice::Iter<'_, Change> {
-        self.0.iter()
+        self.changes.iter()
     }
 
-    /// The change of exactly this field.
+    /// The change of exactly this field. A malformed path fails the attempt.
+    ///
+    /// # Panics
+    /// In a unit test, if the path is malformed.
+    #[track_caller]
     pub fn get(&self, path: &str) -> Option<&Change> {
-        let path = path.parse::<FieldPath>().ok()?;
+        let path = self.parse_path("get", path)?;
         self.iter().find(|change| change.keys() == path.keys())
     }
 
-    /// Whether this field, or anything inside or around it, has changed.
+    /// Whether this field, or anything inside or around it, has changed. A malformed path fails the
+    /// attempt.
+    ///
+    /// # Panics
+    /// In a unit test, if the path is malformed.
+    #[track_caller]
     pub fn touches(&self, path: &str) -> bool {
-        let Ok(path) = path.parse::<FieldPath>() else { return false };
+        let Some(path) = self.parse_path("touches", path) else { return false };
         self.iter().any(|change| {
             let is_inside = change.keys().starts_with(path.keys());
             let is_around = path.keys().starts_with(change.keys());
             is_inside || is_around
         })
+    }
+
+    /// Returns `None` for a malformed path, and fails the attempt. Otherwise a handler with a typo
+    /// would conclude that nothing has changed, and the change would count as handled.
+    #[track_caller]
+    fn parse_path(&self, method: &str, path: &str) -> Option<FieldPath> {
+        let misuse = match path.parse() {
+            Ok(path) => return Some(path),
+            Err(why) => format!("`Diff::{method}` got a bad path: {why}"),
+        };
+        let Some(call) = &self.call else { panic!("{misuse}") };
+        match call.upgrade() {
+            Some(call) => {
+                call.misuse.get_or_init(|| misuse);
+            }
+            // The call has ended, so there is no attempt to fail.
+            None => tracing::warn!("{misuse}"),
+        }
+        None
     }
 }
 
@@ -107,11 +149,12 @@ impl Extract for Diff {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
+        let call = Some(Arc::downgrade(&context.0));
         if let Some(admission) = &context.0.admission {
-            return Ok(Self(admission.changes.clone()));
+            return Ok(Self { changes: admission.changes.clone(), call });
         }
         let (scope, resource) = context.scope()?;
-        Ok(Self(resource.rules.changes(&context.0.run, &scope.object)))
+        Ok(Self { changes: resource.rules.changes(&context.0.run, &scope.object), call })
     }
 }
 
