@@ -82,7 +82,7 @@ async fn inspect_says_why_each_object_waits_and_retry_sets_it_going() {
     for (arguments, says) in [
         (["inspect", "widget/absent"], "there is no widget/absent"),
         (["inspect", "gadget/a"], "it handles: widgets.test.example.com"),
-        (["retry", "widget"], "widget/NAME"),
+        (["retry", "gadget"], "it handles: widgets.test.example.com"),
         (["retry", "widget/"], "KIND/NAME"),
     ] {
         let (code, said) = ask(&harness, &arguments);

@@ -2,6 +2,7 @@
 
 mod command_line;
 mod diagnosis;
+mod freeing;
 pub mod generated_files;
 mod migrate;
 mod observability;

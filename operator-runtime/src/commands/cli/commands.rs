@@ -59,7 +59,7 @@ impl Subcommand {
             Self::Doctor => "Check the login, the CRDs and every permission that these flags need",
             Self::Plan => "Show what this release would do, and change nothing",
             Self::Inspect => "Say why objects are waiting",
-            Self::Retry => "Have an object's parked or failing handlers tried again now",
+            Self::Retry => "Have parked or failing handlers tried again now",
             Self::Migrate => {
                 "Write every object again in its CRD's storage version, so that older versions \
                  can be dropped"
@@ -108,7 +108,9 @@ impl Subcommand {
                     output(),
                 ]
             }
-            Self::Retry => vec![target("The object").required(true), output()],
+            Self::Retry => {
+                vec![target("One object, or all of a kind that need it").required(true), output()]
+            }
             Self::Migrate => vec![
                 target("Only this kind [default: each of the operator's CRDs]").value_name("KIND"),
                 switch("dry-run", "Have the server check each write, and change nothing"),

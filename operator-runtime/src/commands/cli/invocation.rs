@@ -54,7 +54,8 @@ impl<'a> Invocation<'a> {
             Subcommand::Doctor => self.doctor().await?,
             Subcommand::Inspect => inspect::run(&self.connect().await?, arguments.target()).await?,
             Subcommand::Retry => {
-                let target = arguments.target().ok_or_else(|| Error::setup("name an object"))?;
+                let target =
+                    arguments.target().ok_or_else(|| Error::setup("name an object or a kind"))?;
                 retry::run(&self.connect().await?, target).await?
             }
             Subcommand::Migrate => {

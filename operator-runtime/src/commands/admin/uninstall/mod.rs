@@ -7,7 +7,8 @@
 //! removes the *record*: the annotation where the operator stores each handler's progress.
 //!
 //! The command deletes none of the user's objects. It refuses to act while a replica renews a
-//! Lease, because a running operator would put everything back.
+//! Lease, because a running operator would put everything back. The exception is one named object
+//! that is being deleted, since the server lets nobody add a finalizer to such an object.
 
 mod change;
 mod webhooks;
@@ -60,7 +61,9 @@ pub(crate) async fn run(context: &CommandContext, options: Options<'_>) -> Resul
         objects.push(context.find_one_object(&resources, target).await?);
     }
 
-    let refusal = reason_to_refuse(context, &options).await?;
+    let is_one_terminating_object = matches!(&objects[..], [(_, object)] if object.is_deleting());
+    let refusal =
+        if is_one_terminating_object { None } else { reason_to_refuse(context, &options).await? };
     if let Some(refusal) = &refusal
         && !options.dry_run
     {

@@ -3,7 +3,9 @@
 //! A person has fixed the cause of a failure outside the object, so no edit wakes the object. This
 //! command runs no handler. It writes the current time into the object's [`Record`], which is the
 //! annotation where the operator stores each handler's progress. The operator sees that write in
-//! its watch, and retries.
+//! its watch, and retries. [`kind`] does the same for all objects of a kind.
+
+mod kind;
 
 use operator_core::{
     object::Object,
@@ -16,12 +18,15 @@ use super::{
     CommandContext, Report,
     amend::{MetadataPatch, amend},
     cannot,
-    objects::kind_and_name,
+    objects::{is_one_object, kind_and_name},
 };
 use crate::{Error, clock};
 
 pub(crate) async fn run(context: &CommandContext, target: &str) -> Result<Report, Error> {
     let resources = context.target_resources(context.handled_resources(), Some(target)).await?;
+    if !is_one_object(&resources) {
+        return kind::run(context, &resources).await;
+    }
     let (id, object) = context.find_one_object(&resources, target).await?;
     let name = kind_and_name(&object);
     let annotation = context.registry.name.record();
