@@ -3,6 +3,7 @@
 mod bounds;
 mod changes;
 mod daemons;
+mod decoding;
 mod embedding;
 mod extractors;
 mod filters;

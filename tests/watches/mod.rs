@@ -4,5 +4,6 @@ mod alive_and_deaf;
 mod caches;
 mod core_resources;
 mod narrowing;
+mod readers;
 mod references;
 mod scopes;

@@ -9,12 +9,10 @@ use operator_core::{
     backoff::fingerprint,
     children::{self, LiveChild, Parent},
     client::{Pages, Selection, Verb, garbled},
-    events::{Note, Subject},
     failure::{Cause, Failure},
     json::{patch, raw::RawObject},
     object::Object,
     planner::{self, HandlerKind},
-    redact::one_line,
     stored::{
         child_record::ChildRecord,
         mark::{self, Mark},
@@ -376,14 +374,7 @@ impl ChildClient {
 
     /// Logs a warning, and posts it as an Event on the parent.
     pub(super) fn warn(&self, reason: &'static str, message: &str) {
-        let message = self.context.secrets().scrub(message);
-        tracing::warn!(reason, "{}", one_line(&message));
-        self.cluster.recorder.post(Note {
-            subject: Subject::of(&self.scope.object),
-            warning: true,
-            reason: reason.into(),
-            message: format!("{}: {message}", self.context.handler()),
-        });
+        self.context.warn(reason, message);
     }
 
     /// Like [`warn`](Self::warn), for what each run of the handler would find again.

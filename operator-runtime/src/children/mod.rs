@@ -36,7 +36,7 @@ use self::{
 };
 use crate::{
     Permanent,
-    decode::Decodable,
+    decode::{BadStatus, Decodable, Decoded, decode_with},
     handler::{Context, Extract, Needs, ObjectExtractor, undeclared},
     object_name::ObjectName,
 };
@@ -161,8 +161,13 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         let mut decoded = Vec::new();
         let mut left_out = None;
         for child in children {
-            match self.hand_out(child) {
-                Ok(child) => decoded.push(child),
+            match self.decode_child(child) {
+                Ok(Decoded { object, is_partial }) => {
+                    decoded.push(object);
+                    if is_partial {
+                        left_out = Some(name_of(child));
+                    }
+                }
                 Err(_) => left_out = Some(name_of(child)),
             }
         }
@@ -176,14 +181,18 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         decoded
     }
 
-    /// Every child passes through here on its way to the handler.
+    /// A child that the handler has just applied or ensured.
     fn hand_out(&self, child: &Object) -> Result<K> {
+        Ok(self.decode_child(child)?.object)
+    }
+
+    /// Every child passes through here on its way to the handler.
+    fn decode_child(&self, child: &Object) -> Result<Decoded<K>> {
         let json = child.json();
         if let Backend::Cluster(client) = &self.backend {
             client.note_secrets(&json);
         }
-        // serde's own error may quote a value.
-        let decoded = serde_json::from_slice(&json).ok();
+        let decoded = decode_with(&json, BadStatus::LeaveOut).map_err(anyhow::Error::msg);
         decoded.context("the child that the server returned does not decode")
     }
 

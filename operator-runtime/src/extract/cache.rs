@@ -15,7 +15,7 @@ use super::{Context, Extract, Needs, fixture::encode_for_test};
 use crate::{
     cluster::{self, Cluster},
     config::CacheKey,
-    decode::{Decodable, decode},
+    decode::{BadStatus, Decodable, decode, decode_with},
     handler::{Omissions, Secrets, undeclared},
     object_name::ObjectName,
     plan_mode,
@@ -87,8 +87,13 @@ impl Watched {
                 Some(secrets) => secrets.note(secrecy, &json),
                 None => plan_mode::note_secrets(secrecy, &json),
             }
-            match decode(&json) {
-                Ok(object) => objects.push(object),
+            match decode_with(&json, BadStatus::LeaveOut) {
+                Ok(decoded) => {
+                    objects.push(decoded.object);
+                    if decoded.is_partial {
+                        left_out = Some(entry);
+                    }
+                }
                 Err(why) => {
                     warn_once(entry, &why);
                     left_out = Some(entry);

@@ -62,7 +62,7 @@ impl<K: Decodable> Live<K> {
     pub fn get(&self) -> Option<K> {
         match self.newest() {
             Some(json) => decode(&json).ok(),
-            None => K::deserialize(self.last.value()).ok(),
+            None => decode(&self.last.json()).ok(),
         }
     }
 

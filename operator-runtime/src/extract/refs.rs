@@ -3,7 +3,7 @@
 //! The first read of an object is a request. The reply stays in memory while a handler depends on
 //! the object, and a watch of the kind's metadata says when the reply is out of date. A handler is
 //! registered as a reader before it reads, so each change is either in what it reads or wakes it
-//! afterwards.
+//! afterwards. The readers that want an object at the same time share one request.
 
 use std::{marker::PhantomData, sync::Arc, time::Duration};
 
@@ -23,10 +23,10 @@ use super::{Cause, Context, Extract, Needs, ObjectName, fixture::encode_for_test
 use crate::{
     Permanent, Waiting,
     clock::LocalSeq,
-    cluster::{self, View},
-    decode::{Decodable, decode},
+    cluster::{self, Cluster, View},
+    decode::{BadStatus, Decodable, decode_with},
     handler::{is_namespaced, undeclared},
-    store::{Dependency, Found, Seen, StoredObject},
+    store::{Dependency, Found, Lookup, Reply, Seen, StoredObject},
 };
 
 /// The most objects that one run of a handler may read.
@@ -115,11 +115,14 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
         if let Some(object) = self.find(&name).await? {
             return Ok(object);
         }
-        let mut waiting = Waiting::new(format!("{} does not exist", Self::describe(&name)));
-        if let Source::Cluster(context) = &self.source
-            && context.0.run.cause == Cause::Reconcile
-        {
-            waiting = waiting.after(RECONCILERS_POLL);
+        let problem = format!("{} does not exist", Self::describe(&name));
+        let mut waiting = Waiting::new(problem.clone());
+        if let Source::Cluster(context) = &self.source {
+            match context.0.run.cause {
+                Cause::Reconcile => waiting = waiting.after(RECONCILERS_POLL),
+                Cause::Delete => warn_of_blocked_deletion(context, &problem),
+                _ => {}
+            }
         }
         Err(waiting.into())
     }
@@ -155,14 +158,22 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
         let decoded = match &self.source {
             Source::Cluster(context) => {
                 let json = Box::pin(read(context, &ResourceId::of::<K>(), name)).await?;
-                json.map(|json| decode(&json))
+                json.map(|json| decode_with(&json, BadStatus::LeaveOut))
             }
             Source::Fixed(objects) => objects
                 .iter()
                 .find(|(given, _)| given.name() == name.name() && given.is_in(name.namespace()))
-                .map(|(_, json)| decode(json)),
+                .map(|(_, json)| decode_with(json, BadStatus::LeaveOut)),
         };
-        decoded.transpose().map_err(anyhow::Error::msg)
+        let Some(decoded) = decoded else { return Ok(None) };
+        let decoded = decoded.map_err(anyhow::Error::msg)?;
+        if let Source::Cluster(context) = &self.source
+            && let Some(omissions) = context.omissions().upgrade()
+        {
+            let left_out = if decoded.is_partial { Some(Self::describe(name)) } else { None };
+            omissions.note_read::<Self>(left_out.map(|name| format!("{name} does not decode")));
+        }
+        Ok(Some(decoded.object))
     }
 
     /// The object as messages name it. A type that does not know its kind is named by its resource.
@@ -173,6 +184,30 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
         }
         Related::new(&kind, name.namespace(), name.name())
     }
+}
+
+/// Warns that a delete handler waits for a missing object, which `problem` names.
+///
+/// When a namespace is deleted, a Secret can go before the object whose delete handler needs it.
+/// Nothing can be created in a terminating namespace, so that wait would never end by itself.
+fn warn_of_blocked_deletion(context: &Context, problem: &str) {
+    let Some(object) = context.subject() else { return };
+    // The previous attempt has given this warning, if it waited for the same object.
+    let has_warned = context.0.run.last_error.as_ref().is_some_and(|last| last.contains(problem));
+    if has_warned || !object.is_deleting() {
+        return;
+    }
+    let kind = object.kind().unwrap_or_default().to_lowercase();
+    let mut target = format!("{kind}/{}", object.name());
+    if let Some(namespace) = object.namespace() {
+        target += &format!(" -n {namespace}");
+    }
+    let message = format!(
+        "the deletion waits, since {problem}. Create that object again, unless its namespace is \
+         being deleted; or run `uninstall {target}` to skip the delete handlers; or have the \
+         handler use `get`, and go on without that object"
+    );
+    context.warn("DeletionBlocked", &message);
 }
 
 /// The JSON of an object, or `None` if there is no such object. It comes from memory if the watch
@@ -189,17 +224,26 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
     };
     cluster.require_in_scope(name.namespace())?;
 
-    let earlier_read = dependency.as_ref().and_then(|dependency| dependency.known());
-    let was_read_before = earlier_read.is_some();
+    let was_read_before =
+        dependency.as_ref().is_some_and(|dependency| dependency.known().is_some());
     let is_watch_live =
         watch.is_some_and(|watch| cluster.health.is_live(&watch.label, name.namespace()));
-    if is_watch_live && let Some(found) = earlier_read {
-        return Ok(hand_out(context, id, found));
-    }
-
-    let asked = LocalSeq::now();
-    let mut found = match cluster.api.get(&id.object_path(name.namespace(), name.name())).await {
-        Ok(reply) => Some(to_stored(&reply)?),
+    let path = id.object_path(name.namespace(), name.name());
+    let request = get(cluster.clone(), path);
+    // This is dropped only after `keep` below. Until then, a further reader gets the same reply.
+    let shared_request;
+    let reply = match &dependency {
+        Some(dependency) if is_watch_live => match dependency.look_up(request) {
+            Lookup::Known(found) => return Ok(hand_out(context, id, found)),
+            Lookup::Requested(request) => {
+                shared_request = request;
+                shared_request.clone().await
+            }
+        },
+        _ => request.await,
+    };
+    let mut found = match reply.object {
+        Ok(object) => Some(object),
         Err(failure) => match failure.cause() {
             failure::Cause::Gone => None,
             // A kind whose CRD is not installed has no objects.
@@ -218,9 +262,16 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
         cluster.tell_readers(watch, &name.key(), seen);
     }
     if let Some(dependency) = dependency {
-        found = dependency.keep(found, asked);
+        found = dependency.keep(found, reply.asked);
     }
     Ok(hand_out(context, id, found))
+}
+
+/// Gets one object from the server. Nothing is sent until the future is polled.
+async fn get(cluster: Arc<Cluster>, path: String) -> Reply {
+    let asked = LocalSeq::now();
+    let object = cluster.api.get(&path).await.and_then(|body| to_stored(&body));
+    Reply { asked, object }
 }
 
 /// The JSON of what a read has found. Its secret values are noted before the handler gets them.

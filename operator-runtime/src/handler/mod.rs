@@ -16,6 +16,7 @@ mod patches;
 mod secrets;
 mod span;
 mod states;
+mod warning;
 
 pub(crate) use self::{
     admission::{Admission, ReviewData},

@@ -13,7 +13,7 @@ use operator_core::{
 
 use super::Function;
 use crate::{
-    decode::{Decoder, Erased},
+    decode::{BadStatus, Decoder, Erased},
     panic,
 };
 
@@ -30,6 +30,7 @@ pub(crate) struct ObjectMatcher<'a> {
     /// The result for each type that has been tried.
     results: Vec<(TypeId, Result<Erased, String>)>,
     has_tried_fallback: bool,
+    is_partial: bool,
 }
 
 impl<'a> ObjectMatcher<'a> {
@@ -46,19 +47,26 @@ impl<'a> ObjectMatcher<'a> {
             is_too_deep: object.body_missing(),
             results: Vec::new(),
             has_tried_fallback: false,
+            is_partial: false,
         }
     }
 
     /// The object as the type of the handler's first parameter, or why it does not decode.
     pub(crate) fn decoded(&mut self, handler: &Handler) -> Result<Erased, String> {
-        let Some((_, decoder)) = self.functions[handler.tag].registration.subject else {
+        let registration = &self.functions[handler.tag].registration;
+        let Some((_, decoder)) = registration.subject else {
             // The built-in handler that deletes children takes no object.
             return Ok(Erased::new(Arc::new(())));
         };
         if let Some((_, known)) = self.results.iter().find(|(tried, _)| *tried == decoder.id) {
             return known.clone();
         }
-        let result = self.decode(decoder);
+        let bad_status = if registration.attribute.is_webhook() {
+            BadStatus::Refuse
+        } else {
+            BadStatus::LeaveOut
+        };
+        let result = self.decode(decoder, bad_status);
         self.results.push((decoder.id, result.clone()));
         result
     }
@@ -71,20 +79,27 @@ impl<'a> ObjectMatcher<'a> {
             && self.results.iter().all(|(_, result)| result.is_ok())
     }
 
+    /// Whether the object was decoded without some members of its status.
+    pub(crate) fn is_partial(&self) -> bool {
+        self.is_partial
+    }
+
     /// If the fallback does not decode either, the error is that of the current state.
-    fn decode(&mut self, decoder: Decoder) -> Result<Erased, String> {
-        let current = if self.is_too_deep {
+    fn decode(&mut self, decoder: Decoder, bad_status: BadStatus) -> Result<Erased, String> {
+        let mut result = if self.is_too_deep {
             Err("the object nests too deeply to be decoded".into())
         } else {
-            (decoder.decode)(&self.json)
+            (decoder.decode)(&self.json, bad_status)
         };
-        if current.is_err()
+        if result.is_err()
             && let Some(fallback) = &self.fallback
         {
             self.has_tried_fallback = true;
-            return (decoder.decode)(fallback).or(current);
+            result = (decoder.decode)(fallback, bad_status).or(result);
         }
-        current
+        let decoded = result?;
+        self.is_partial |= decoded.is_partial;
+        Ok(decoded.object)
     }
 }
 

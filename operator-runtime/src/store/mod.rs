@@ -48,7 +48,7 @@ pub(crate) use self::{
     observe::Observation,
     presence::Presence,
     queue::{Queue, QueueState},
-    references::{Dependencies, Dependency, Found, References, Seen},
+    references::{Dependencies, Dependency, Found, Lookup, References, Reply, Seen},
     state::{ChildChange, ChildrenRequest, Memos, OwnWrites, WorkerState},
     tracked::{TrackedObject, Via},
 };

@@ -10,7 +10,11 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use operator_core::{planner::HandlerIndex, resource::Version};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared, WeakShared},
+};
+use operator_core::{failure::Failure, planner::HandlerIndex, resource::Version};
 use parking_lot::Mutex;
 
 use super::{ResourceIndex, StoreEntry, StoredObject, namespace_in};
@@ -25,6 +29,9 @@ struct Referenced {
     /// What a read found; `None` if the object may have changed since. Every reader has been given
     /// this answer, or has been woken.
     known: Option<Found>,
+    /// The request that was begun since the object last changed. It is weak, so that the request
+    /// ends when no reader waits for it any more.
+    request: Option<WeakShared<BoxFuture<'static, Reply>>>,
     /// When the object was last reported as changed.
     changed: LocalSeq,
     /// By [`Dependency::id`].
@@ -33,6 +40,23 @@ struct Referenced {
 
 /// The answer to a read: `None` if there is no such object.
 pub(crate) type Found = Option<StoredObject>;
+
+/// The server's answer to a request for one object.
+#[derive(Clone)]
+pub(crate) struct Reply {
+    /// When the request was sent.
+    pub(crate) asked: LocalSeq,
+    pub(crate) object: Result<StoredObject, Failure>,
+}
+
+/// Where a reader gets an object from.
+pub(crate) enum Lookup {
+    /// An earlier read is still current.
+    Known(Found),
+    /// From this request, which other readers may be waiting for too.
+    Requested(Shared<BoxFuture<'static, Reply>>),
+}
+
 /// Handlers to wake, each with the entry of its object.
 pub(crate) type Readers = Vec<(Arc<StoreEntry>, HandlerIndex)>;
 /// What one run of a handler has read, by resource and store key.
@@ -90,6 +114,7 @@ impl References {
         let mut objects = self.0.lock();
         let referenced = objects.entry(key.clone()).or_insert_with(|| Referenced {
             known: None,
+            request: None,
             changed: id,
             readers: HashMap::new(),
         });
@@ -119,22 +144,51 @@ impl References {
     pub(crate) fn observe(&self, key: &str, seen: Seen) -> Option<Readers> {
         let mut objects = self.0.lock();
         let referenced = objects.get_mut(key)?;
-        let mut readers = Readers::new();
         if referenced.known.as_ref().is_some_and(|found| seen.is_covered_by(found)) {
-            return Some(readers);
+            return Some(Readers::new());
         }
         referenced.known = None;
+        referenced.request = None;
         referenced.changed = LocalSeq::now();
-        for (entry, handler) in referenced.readers.values() {
-            if let Some(entry) = entry.upgrade() {
-                readers.push((entry, *handler));
-            }
-        }
-        Some(readers)
+        Some(referenced.live_readers())
+    }
+
+    /// The handlers that have read the object at `key`.
+    pub(crate) fn readers(&self, key: &str) -> Readers {
+        self.0.lock().get(key).map(Referenced::live_readers).unwrap_or_default()
+    }
+}
+
+impl Referenced {
+    /// Leaves out the readers whose object has left the store.
+    fn live_readers(&self) -> Readers {
+        let readers = self.readers.values();
+        readers.filter_map(|(entry, handler)| Some((entry.upgrade()?, *handler))).collect()
     }
 }
 
 impl Dependency {
+    /// Returns the known object, or else the request that another reader has begun since the object
+    /// last changed, or else `request`. So a change that wakes 300 readers leads to one request.
+    ///
+    /// A reply may be older than the reader that shares it, so use this only while the watch works
+    /// and would report a later change.
+    pub(crate) fn look_up(&self, request: impl Future<Output = Reply> + Send + 'static) -> Lookup {
+        let mut objects = self.references.0.lock();
+        let Some(referenced) = objects.get_mut(&self.key) else {
+            return Lookup::Requested(request.boxed().shared());
+        };
+        if let Some(found) = &referenced.known {
+            return Lookup::Known(found.clone());
+        }
+        if let Some(begun) = referenced.request.as_ref().and_then(WeakShared::upgrade) {
+            return Lookup::Requested(begun);
+        }
+        let request = request.boxed().shared();
+        referenced.request = request.downgrade();
+        Lookup::Requested(request)
+    }
+
     /// What the last read of the object found; `None` if the object must be read.
     pub(crate) fn known(&self) -> Option<Found> {
         self.references.known(&self.key)

@@ -44,7 +44,10 @@ impl Reflector<'_> {
         object: &Object,
     ) {
         let span = span(object, &indexer.handler.key);
-        let indexed = match self.call_indexer(indexer, object).instrument(span.clone()).await {
+        let mut matcher =
+            ObjectMatcher::new(std::slice::from_ref(indexer), object.json(), None, object);
+        let called = self.call_indexer(indexer, object, &mut matcher).instrument(span.clone());
+        let indexed = match called.await {
             Ok(pairs) => replace_pairs(table, entry, pairs),
             Err(why) => Err(why),
         };
@@ -54,6 +57,9 @@ impl Reflector<'_> {
             // If the removal panics too, it does so for the reason that was just logged.
             let _ = replace_pairs(table, entry, None);
             table.note_failure(&entry.key);
+        } else if matcher.is_partial() {
+            // The function did not see the whole status, so some of its pairs may be missing.
+            table.note_failure(&entry.key);
         }
     }
 
@@ -62,10 +68,9 @@ impl Reflector<'_> {
         &self,
         indexer: &Function,
         object: &Object,
+        matcher: &mut ObjectMatcher<'_>,
     ) -> Result<Option<Pairs>, String> {
-        let mut matcher =
-            ObjectMatcher::new(std::slice::from_ref(indexer), object.json(), None, object);
-        if !self.resource.rules.matches(&indexer.handler, object, &mut matcher)? {
+        if !self.resource.rules.matches(&indexer.handler, object, matcher)? {
             return Ok(None);
         }
         let mut call = indexer.call_in(self.env, Some(matcher.decoded(&indexer.handler)?));

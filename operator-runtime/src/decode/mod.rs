@@ -2,6 +2,13 @@
 //!
 //! The store holds JSON, and each handler names a type of its own for it. An error here names the
 //! field and what was expected, but never the value, which may be secret.
+//!
+//! After a rollback, a status can hold what only the newer release's type decodes, such as a new
+//! variant of an enum. Users cannot repair that by editing the spec, so [`decode`] leaves such
+//! members out, and the object is still handled. A webhook gets [`BadStatus::Refuse`] instead: it
+//! must not judge, or convert and store, a status that has lost members.
+
+mod status;
 
 use std::{
     any::{Any, TypeId},
@@ -35,20 +42,53 @@ impl<K: DeserializeOwned + Send + Sync + 'static> Decodable for K {}
 pub(crate) struct Decoder {
     /// The type. Handlers that take the same type share one decoded value.
     pub(crate) id: TypeId,
-    pub(crate) decode: fn(&[u8]) -> Result<Erased, String>,
+    pub(crate) decode: fn(&[u8], BadStatus) -> Result<Decoded<Erased>, String>,
+}
+
+/// What becomes of a member of the status that does not decode.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum BadStatus {
+    /// The member is left out, with a warning.
+    LeaveOut,
+    /// The object does not decode.
+    Refuse,
+}
+
+/// An object as a user's type.
+pub(crate) struct Decoded<K> {
+    pub(crate) object: K,
+    /// Members of the status were left out. A handler that has read such an object has a partial
+    /// view, and must prune no children.
+    pub(crate) is_partial: bool,
 }
 
 pub(crate) fn decoder<K: Decodable>() -> Decoder {
-    Decoder { id: TypeId::of::<K>(), decode: |json| Ok(Erased::new(Arc::new(decode::<K>(json)?))) }
+    Decoder { id: TypeId::of::<K>(), decode: decode_erased::<K> }
+}
+
+fn decode_erased<K: Decodable>(
+    json: &[u8],
+    bad_status: BadStatus,
+) -> Result<Decoded<Erased>, String> {
+    let Decoded { object, is_partial } = decode_with::<K>(json, bad_status)?;
+    Ok(Decoded { object: Erased::new(Arc::new(object)), is_partial })
 }
 
 /// A failure to decode, with the path of the field at which it happened.
 type PathError = serde_path_to_error::Error<serde_json::Error>;
 
-/// Decodes an object. A panic in the user's `Deserialize` becomes an error too.
+/// Decodes an object, without the members of its status that do not decode.
 pub(crate) fn decode<K: DeserializeOwned>(json: &[u8]) -> Result<K, String> {
-    let why = match panic::catch(|| decode_leniently(json)) {
-        Ok(Ok(object)) => return Ok(object),
+    Ok(decode_with(json, BadStatus::LeaveOut)?.object)
+}
+
+/// Decodes an object. A panic in the user's `Deserialize` becomes an error too.
+pub(crate) fn decode_with<K: DeserializeOwned>(
+    json: &[u8],
+    bad_status: BadStatus,
+) -> Result<Decoded<K>, String> {
+    let why = match panic::catch(|| decode_leniently(json, bad_status)) {
+        Ok(Ok(decoded)) => return Ok(decoded),
         Ok(Err(error)) => format!("{}: {}", error.path(), problem_without_value(&error)),
         Err(_) => "its `Deserialize` panicked".into(),
     };
@@ -59,19 +99,29 @@ pub(crate) fn decode<K: DeserializeOwned>(json: &[u8]) -> Result<K, String> {
 ///
 /// Each handler writes only its own part of the status. So the status may hold a condition while a
 /// required field is still missing, and the handler that would fill in that field must still run.
-fn decode_leniently<K: DeserializeOwned>(json: &[u8]) -> Result<K, PathError> {
+fn decode_leniently<K: DeserializeOwned>(
+    json: &[u8],
+    bad_status: BadStatus,
+) -> Result<Decoded<K>, PathError> {
     // Tracking the path is slow, so it is done only to explain a failure.
     if let Ok(object) = serde_json::from_slice(json) {
-        return Ok(object);
+        return Ok(Decoded { object, is_partial: false });
     }
-    let decoded = decode_with_path(json);
-    if let Err(error) = &decoded
-        && is_incomplete_status(error)
+    let error = match decode_with_path(json) {
+        Ok(object) => return Ok(Decoded { object, is_partial: false }),
+        Err(error) => error,
+    };
+    if is_incomplete_status(&error)
         && let Some(rest) = without_status(json)
     {
-        return decode_with_path(&rest);
+        return Ok(Decoded { object: decode_with_path(&rest)?, is_partial: false });
     }
-    decoded
+    if bad_status == BadStatus::Refuse {
+        return Err(error);
+    }
+    let rest =
+        status::leave_out_bad_members(json, error, |json| decode_with_path::<K>(json).err())?;
+    Ok(Decoded { object: decode_with_path(&rest)?, is_partial: true })
 }
 
 fn decode_with_path<K: DeserializeOwned>(json: &[u8]) -> Result<K, PathError> {
@@ -79,10 +129,20 @@ fn decode_with_path<K: DeserializeOwned>(json: &[u8]) -> Result<K, PathError> {
 }
 
 /// serde gives its errors no kinds, so only the text tells a missing field from a wrong value.
-fn is_incomplete_status(error: &PathError) -> bool {
+fn is_incomplete(error: &PathError) -> bool {
     const INCOMPLETE: [&str; 3] = ["missing field", "no variant of enum", "data did not match"];
     let text = error.inner().to_string();
-    error.path().to_string() == "status" && INCOMPLETE.iter().any(|start| text.starts_with(start))
+    INCOMPLETE.iter().any(|start| text.starts_with(start))
+}
+
+fn is_incomplete_status(error: &PathError) -> bool {
+    error.path().to_string() == "status" && is_incomplete(error)
+}
+
+/// serde's message without the line and the column. It may quote a value.
+fn problem(error: &PathError) -> String {
+    let message = error.inner().to_string();
+    message.rsplit_once(" at line ").map_or(&*message, |(text, _position)| text).to_owned()
 }
 
 fn without_status(json: &[u8]) -> Option<Vec<u8>> {
@@ -96,12 +156,11 @@ fn without_status(json: &[u8]) -> Option<Vec<u8>> {
 /// A message reads like `invalid type: string "hunter2", expected u32 at line 1 column 9`.
 fn problem_without_value(error: &PathError) -> String {
     const QUOTE_NO_VALUE: [&str; 3] = ["missing field", "recursion limit", "data did not match"];
-    let message = error.inner().to_string();
-    let text = message.rsplit_once(" at line ").map_or(&*message, |(text, _position)| text);
+    let text = problem(error);
     if let Some((_found, expected)) = text.rsplit_once(", expected ") {
         format!("expected {expected}")
     } else if QUOTE_NO_VALUE.iter().any(|start| text.starts_with(start)) {
-        text.into()
+        text
     } else {
         "the value is not valid".into()
     }
@@ -125,10 +184,11 @@ mod tests {
     }
 
     #[test]
-    fn an_incomplete_status_is_none_and_a_wrong_one_is_an_error() {
+    fn an_incomplete_status_is_none_and_a_wrong_one_is_an_error_for_a_webhook() {
         let thing = decode::<Thing>(br#"{"status":{"conditions":[]},"spec":{"size":1}}"#).unwrap();
         assert_eq!((thing.status, thing.spec), (None, Some(Size { size: 1 })));
-        let why = |json: &str| decode::<Thing>(json.as_bytes()).unwrap_err();
+        let why =
+            |json: &str| decode_with::<Thing>(json.as_bytes(), BadStatus::Refuse).err().unwrap();
         assert!(why(r#"{"status":{"size":"big"}}"#).ends_with("status.size: expected u32"));
         assert!(why(r#"{"status":{},"spec":{}}"#).ends_with("spec: missing field `size`"));
     }

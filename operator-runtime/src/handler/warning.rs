@@ -1,0 +1,26 @@
+//! Warnings that an extractor gives about the object of a running call.
+
+use operator_core::{
+    events::{Note, Subject},
+    redact::one_line,
+};
+
+use super::Context;
+
+impl Context {
+    /// Logs a warning, and posts it as an Event if the call is about a stored object.
+    pub(crate) fn warn(&self, reason: &'static str, message: &str) {
+        let message = self.secrets().scrub(message);
+        tracing::warn!(reason, "{}", one_line(&message));
+        if let Some(cluster) = &self.0.cluster
+            && let Some(scope) = &self.0.scope
+        {
+            cluster.recorder.post(Note {
+                subject: Subject::of(&scope.object),
+                warning: true,
+                reason: reason.into(),
+                message: format!("{}: {message}", self.handler()),
+            });
+        }
+    }
+}
