@@ -7,3 +7,4 @@ mod narrowing;
 mod readers;
 mod references;
 mod scopes;
+mod waking;

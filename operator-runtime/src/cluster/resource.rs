@@ -23,7 +23,8 @@ use parking_lot::RwLock;
 
 use super::{ResourceSpec, lists::Lists};
 use crate::store::{
-    ChildKindState, ChildMeta, Limiter, References, Store, StoreOptions, name_in, namespace_in,
+    ChildKindState, ChildMeta, EarlyWakes, Limiter, References, Store, StoreOptions, name_in,
+    namespace_in,
 };
 
 /// A [`ResourceSpec`], whose fields and methods it has through `Deref`, and the live state for it.
@@ -34,6 +35,8 @@ pub(crate) struct Resource {
     pub(crate) store: Store,
     /// The objects that handlers have read through `Refs`.
     pub(crate) references: Arc<References>,
+    /// The changes that another watch of the same kind has seen before this watch.
+    pub(crate) early_wakes: EarlyWakes,
     /// By `HandlerIndex`; `None` for a handler with no `concurrency` and no `rate`.
     pub(crate) limiters: Vec<Option<Arc<Limiter>>>,
     served: RwLock<Option<Arc<Served>>>,
@@ -68,6 +71,7 @@ impl Resource {
             spec,
             selection,
             references: Arc::default(),
+            early_wakes: EarlyWakes::default(),
             limiters,
             served: RwLock::default(),
             lists: Lists::default(),

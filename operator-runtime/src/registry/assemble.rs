@@ -86,7 +86,14 @@ impl Registry {
             child_kinds: Vec::new(),
             parents: Vec::new(),
         };
-        self.by_resource.push(Functions { spec, handlers, indexers, followers: Vec::new() });
+        self.by_resource.push(Functions {
+            spec,
+            handlers,
+            indexers,
+            followers: Vec::new(),
+            read_after_wake: Vec::new(),
+            read_after_wake_by: Vec::new(),
+        });
     }
 
     /// The name of a new watch in logs and metrics: `secrets` for the first watch of that resource,

@@ -7,8 +7,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{Follower, Function, Registry};
-use crate::{config::CacheKey, store::ResourceIndex};
+use super::{Follower, Function, Functions, Registry};
+use crate::{
+    cluster::View,
+    config::{CacheKey, is_same_in_any_version},
+    store::ResourceIndex,
+};
 
 impl Registry {
     /// Every watch that `function` reads from, besides the watch of its own object.
@@ -28,6 +32,7 @@ impl Registry {
             self.link_reads(own);
             self.link_children(own);
             self.link_followers(own);
+            self.link_watches_of_one_kind(own);
         }
     }
 
@@ -73,9 +78,38 @@ impl Registry {
         self.by_resource[own.0].spec.watched = all_watched.into_iter().collect();
     }
 
+    /// Notes where one watch wakes the handlers of `own`, and they read the same kind from another
+    /// watch. The other links of `own` must have been made.
+    fn link_watches_of_one_kind(&mut self, own: ResourceIndex) {
+        let Functions { spec, handlers, .. } = &self.by_resource[own.0];
+        let mut links = Vec::new();
+        for waker in self.specs() {
+            let is_referenced = waker.view == View::References
+                && handlers
+                    .iter()
+                    .any(|function| function.registration.needs.references.contains(&waker.id));
+            let wakes_own = is_referenced
+                || spec.watched.contains(&waker.index)
+                || spec.child_kinds.contains(&waker.index);
+            for read in &spec.read {
+                let is_same_kind =
+                    is_same_in_any_version(&waker.id, &self.by_resource[*read].spec.id);
+                if wakes_own && is_same_kind && *read != waker.index {
+                    links.push((waker.index, *read));
+                }
+            }
+        }
+        for (waker, read) in links {
+            if !self.by_resource[waker].read_after_wake.contains(&read) {
+                self.by_resource[waker.0].read_after_wake.push(read);
+                self.by_resource[read.0].read_after_wake_by.push(waker);
+            }
+        }
+    }
+
     /// The watches behind the `Cache`s and `Index`es of `function`. Through those, the function can
     /// read objects of every namespace.
-    fn caches_and_indexes_of(&self, function: &Function) -> Vec<ResourceIndex> {
+    pub(crate) fn caches_and_indexes_of(&self, function: &Function) -> Vec<ResourceIndex> {
         let caches = &function.registration.needs.caches;
         let mut watches: Vec<_> = caches.iter().filter_map(|key| self.watch_behind(key)).collect();
         for functions in &self.by_resource {

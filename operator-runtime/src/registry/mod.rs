@@ -72,6 +72,11 @@ pub(crate) struct Functions {
     pub(crate) indexers: Vec<Function>,
     /// The reconcilers that a change of this resource may wake.
     pub(crate) followers: Vec<Follower>,
+    /// The other watches of the same kind whose caches and indexes are read by handlers that this
+    /// watch wakes. Those watches may be behind this watch.
+    pub(crate) read_after_wake: Vec<ResourceIndex>,
+    /// The reverse: the watches that have this watch in their `read_after_wake`.
+    pub(crate) read_after_wake_by: Vec<ResourceIndex>,
 }
 
 /// A reconciler that has a `watches(..)` on some resource.

@@ -15,6 +15,7 @@
 //! pointed at by them: an entry owns its [`Ticket`]s, and a ticket wakes its entry.
 
 mod child;
+mod early_wakes;
 mod fair;
 mod inbox;
 mod index;
@@ -39,6 +40,7 @@ use crate::ownership::HeldLease;
 
 pub(crate) use self::{
     child::{ChildKindState, ChildMeta, ChildState, ParentState, Writer},
+    early_wakes::{EarlyWake, EarlyWakes},
     fair::Priority,
     inbox::{EndedDaemon, INBOX_LIMIT, Inbox},
     index::{AnyIndex, Rows, Table},

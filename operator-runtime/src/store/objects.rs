@@ -40,6 +40,7 @@ pub(crate) struct StoreOptions {
 }
 
 /// A change to one entry, which the watch passes on to indexes, related objects and the queue.
+#[derive(Clone)]
 pub(crate) struct Delta {
     pub(crate) entry: Arc<StoreEntry>,
     /// The state that the watch showed before. `None` if the watch has not shown the object before,
@@ -115,6 +116,11 @@ impl Store {
         } else {
             positions.insert(namespace.into(), version);
         }
+    }
+
+    /// Whether the watch has delivered every change up to `version` in the namespace of `key`.
+    pub(crate) fn watch_has_passed(&self, key: &str, version: Version) -> bool {
+        self.contents.lock().watch_has_passed(key, version)
     }
 
     /// Drops every object, and with it the values in handlers' `Memo`s.

@@ -104,7 +104,7 @@ impl Reflector<'_> {
         if let Some(delta) = delta {
             let is_backlog = matches!(via, Via::List { first: true, .. });
             let priority = if is_backlog { Priority::Backlog } else { Priority::Live };
-            self.dispatch(delta, priority).await;
+            self.dispatch(delta, version, priority).await;
         }
         Some(key)
     }
@@ -167,9 +167,10 @@ impl Reflector<'_> {
             return Ok(());
         }
         let json = self.resource.compact(object).into();
-        let last_state = StoredObject { json, version: version_of(object) };
+        let version = version_of(object);
+        let last_state = StoredObject { json, version };
         if let Some(delta) = self.resource.store.on_deleted(&key, &object.meta("uid"), last_state) {
-            self.dispatch(delta, Priority::Live).await;
+            self.dispatch(delta, version, Priority::Live).await;
         }
         Ok(())
     }
@@ -238,21 +239,28 @@ impl Reflector<'_> {
                 self.cluster.tell_readers(self.resource, &key, Seen::OutOfScope);
             }
         }
-        for delta in self.resource.store.evict(|namespace| scope.contains(namespace)) {
-            self.dispatch(delta, Priority::Backlog).await;
+        let evicted = self.resource.store.evict(|namespace| scope.contains(namespace));
+        if evicted.is_empty() {
+            return;
         }
+        for delta in evicted {
+            // Nothing has changed on the server, so an eviction has no version.
+            self.dispatch(delta, Version::default(), Priority::Backlog).await;
+        }
+        self.wake_all_that_may_be_early();
     }
 
-    /// Acts on a change of the store. If the object's own handlers need a pass, the object is
-    /// queued at `priority`.
-    pub(super) async fn dispatch(&self, delta: Delta, priority: Priority) {
+    /// Acts on a change of the store, which the server had made by `version`. If the object's own
+    /// handlers need a pass, the object is queued at `priority`.
+    pub(super) async fn dispatch(&self, delta: Delta, version: Version, priority: Priority) {
         let has_changed = delta.before.is_some() || delta.after.is_some();
         if has_changed {
             // The indexes come first, so that the handlers that are woken find them up to date.
             if !self.resource.index_filters.is_empty() {
                 Box::pin(self.update_indexes(&delta)).await;
             }
-            self.tell_dependents(&delta);
+            self.tell_dependents(&delta, version);
+            self.repeat_early_wakes(&delta.entry.key, version);
         }
         if delta.needs_pass && self.resource.is_handled() {
             self.cluster.queue.wake(&delta.entry, priority);
@@ -260,9 +268,10 @@ impl Reflector<'_> {
     }
 
     /// Passes a change on to the other objects that depend on the changed object.
-    fn tell_dependents(&self, delta: &Delta) {
+    fn tell_dependents(&self, delta: &Delta, version: Version) {
         let Self { env, registry, resource, .. } = *self;
         if self.has_listed() {
+            self.note_early_wake(delta, version);
             related::wake(env, registry, resource, delta, Followers::All);
             if resource.view == View::Scope {
                 self.cluster.update_scope(resource);

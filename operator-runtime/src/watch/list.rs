@@ -31,6 +31,7 @@ impl Reflector<'_> {
         };
         self.advance(&version);
         self.resource.store.drop_filtered_out();
+        self.forget_early_wakes();
         self.last_list = Some(CompleteList { asked, ended: clock::now() });
         Ok(asked)
     }
@@ -76,7 +77,7 @@ impl Reflector<'_> {
                 continue;
             }
             if let Some(delta) = store.on_missing_from_list(&entry.key, asked, list_version) {
-                self.dispatch(delta, Priority::Live).await;
+                self.dispatch(delta, list_version, Priority::Live).await;
             }
         }
         Ok(())

@@ -7,7 +7,9 @@
 //! - A [`Reflector`] lists ([`list`]), then watches ([`stream`]), and lists again when it must.
 //! - [`ingest`] puts each object into the store, [`index`] updates the indexes, and [`related`] and
 //!   [`references`] wake the handlers of other objects that depend on the object.
+//! - [`catch_up`] wakes those handlers again if another watch of the same kind was behind.
 
+mod catch_up;
 mod index;
 mod ingest;
 mod list;

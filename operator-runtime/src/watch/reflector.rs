@@ -97,7 +97,7 @@ pub(super) struct CompleteList {
 
 /// How a watch request ended, if it did not fail.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Ended {
+pub(super) enum WatchEnd {
     /// The server ended the request on time, and had sent events or bookmarks.
     OnTime,
     /// The server ended the request on time, but had not even sent a bookmark.
@@ -225,12 +225,12 @@ impl<'a> Reflector<'a> {
             return Ok(());
         }
         match self.watch(health, failures).await? {
-            Ended::OnTime => {}
-            Ended::LeaseAcquired => self.position = None,
+            WatchEnd::OnTime => {}
+            WatchEnd::LeaseAcquired => self.position = None,
             // A server that is behind our position, as after an etcd restore, accepts the watch and
             // sends nothing. `check_position` then fails like a 410, which leads to a list.
-            Ended::Silent => self.check_position().await?,
-            Ended::Early => {
+            WatchEnd::Silent => self.check_position().await?,
+            WatchEnd::Early => {
                 self.rediscover().await;
                 self.check_position().await?;
             }
@@ -246,7 +246,7 @@ impl<'a> Reflector<'a> {
         // before `mark_listed` lets them go on.
         let was_missing = resource.set_missing(false);
         if was_missing {
-            related::wake_readers(cluster, self.registry, resource);
+            related::wake_reconcilers(cluster, self.registry, resource);
         }
         // This view watches Namespaces, to work out which of them the operator handles.
         if resource.view == View::Scope {

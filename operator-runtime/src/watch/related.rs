@@ -85,8 +85,8 @@ pub(super) fn wake_followers_without_map(env: &Env, registry: &Registry, resourc
     }
 }
 
-/// Wakes every reconciler that reads `resource`, which is served again or for the first time.
-pub(super) fn wake_readers(cluster: &Cluster, registry: &Registry, resource: &Resource) {
+/// Wakes every reconciler that reads `resource`, for all of its objects.
+pub(super) fn wake_reconcilers(cluster: &Cluster, registry: &Registry, resource: &Resource) {
     for functions in &registry.by_resource {
         for (index, handler) in functions.spec.rules.indexed() {
             let sources = registry.sources_of(functions.function(index));

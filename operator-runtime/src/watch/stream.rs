@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     Reflector,
     ingest::{Arrival, version_of},
-    reflector::Ended,
+    reflector::WatchEnd,
 };
 use crate::{cluster::View, health::WatchHealth, store::Seen};
 
@@ -40,7 +40,7 @@ impl Reflector<'_> {
         &mut self,
         health: &WatchHealth,
         failures: &mut u32,
-    ) -> Result<Ended, Failure> {
+    ) -> Result<WatchEnd, Failure> {
         let timeout_seconds = fastrand::u64(TIMEOUT_SECONDS);
         let mut body = self.open(timeout_seconds).await?;
         health.connected();
@@ -63,7 +63,7 @@ impl Reflector<'_> {
             };
             let read = tokio::select! {
                 biased;
-                () = &mut lease_acquired => return Ok(Ended::LeaseAcquired),
+                () = &mut lease_acquired => return Ok(WatchEnd::LeaseAcquired),
                 read = timeout_at(deadline, body.frame()) => read,
             };
             let frame = match read {
@@ -91,11 +91,11 @@ impl Reflector<'_> {
             }
         }
         if Instant::now() + TOLERANCE < expected_end {
-            Ok(Ended::Early)
+            Ok(WatchEnd::Early)
         } else if has_sent_event {
-            Ok(Ended::OnTime)
+            Ok(WatchEnd::OnTime)
         } else {
-            Ok(Ended::Silent)
+            Ok(WatchEnd::Silent)
         }
     }
 
@@ -162,6 +162,7 @@ impl Reflector<'_> {
         self.advance(&object.meta("resourceVersion"));
         if kind == "BOOKMARK" {
             self.resource.store.drop_filtered_out();
+            self.forget_early_wakes();
         }
         Ok(())
     }

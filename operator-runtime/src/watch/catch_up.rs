@@ -1,0 +1,115 @@
+//! Makes the last wake for a change come after every watch of the kind shows the change.
+//!
+//! A handler can be woken by one watch of a kind, and read a cache or an index that another watch
+//! of that kind fills. If the second watch is behind, the handler reads the old state, so it is
+//! woken again when the second watch catches up. [`EarlyWakes`](crate::store::EarlyWakes) has the
+//! scenario. For a kind with one watch, nothing here does anything.
+
+use operator_core::{
+    planner::{HandlerKind, Trigger},
+    resource::Version,
+};
+
+use super::{
+    Reflector,
+    related::{self, Followers},
+};
+use crate::{
+    cluster::{Resource, View},
+    registry::Functions,
+    store::{Delta, EarlyWake},
+};
+
+impl Reflector<'_> {
+    fn functions(&self) -> &Functions {
+        &self.registry.by_resource[self.resource.index]
+    }
+
+    /// Tells the other watches of the kind that handlers are about to be woken for this change.
+    ///
+    /// It must come before the wake. Another watch then either finds the note after it has stored
+    /// the change, or has stored the change before the handlers run.
+    pub(super) fn note_early_wake(&self, delta: &Delta, version: Version) {
+        let other_watches = &self.functions().read_after_wake;
+        if other_watches.is_empty() || self.concerns_only_its_author(delta) {
+            return;
+        }
+        for index in other_watches {
+            let other = &self.cluster.resources[*index];
+            let wake = EarlyWake { watch: self.resource.index, delta: delta.clone(), version };
+            other.early_wakes.note(wake, &other.store);
+        }
+    }
+
+    /// Whether the change is our own write of a child, by the only reconciler that it could wake. A
+    /// reconciler is not woken by its own write, or one that writes a timestamp would never rest.
+    fn concerns_only_its_author(&self, delta: &Delta) -> bool {
+        // The store knew this state from the reply to a write, so the watch brought no news.
+        let is_own_write = !delta.needs_pass && delta.after.is_some();
+        if !is_own_write || !self.functions().followers.is_empty() {
+            return false;
+        }
+        let mut parent_kinds = self.resource.parents.iter().filter_map(|id| self.registry.find(id));
+        parent_kinds.all(|parent_kind| {
+            let sole_maker = parent_kind.sole_maker_of(&self.resource.id);
+            let handlers = parent_kind.spec.rules.handlers.iter();
+            let mut reconcilers = handlers.filter(|it| matches!(it.kind, HandlerKind::Reconcile));
+            reconcilers.all(|reconciler| sole_maker == Some(&*reconciler.name))
+        })
+    }
+
+    /// Wakes the handlers that may have run too early for a change of the object at `key`, which
+    /// this watch's cache and indexes now show as of `version`.
+    pub(super) fn repeat_early_wakes(&self, key: &str, version: Version) {
+        let Self { env, registry, cluster, resource, .. } = *self;
+        let wakers = &self.functions().read_after_wake_by;
+        if wakers.is_empty() {
+            return;
+        }
+        for wake in resource.early_wakes.take_due(key, version) {
+            let waker = &cluster.resources[wake.watch];
+            related::wake(env, registry, waker, &wake.delta, Followers::All);
+        }
+        if resource.early_wakes.may_have_lost(key) {
+            self.wake_all_that_may_be_early();
+        }
+        for index in wakers {
+            let waker = &cluster.resources[*index];
+            if waker.view == View::References {
+                self.wake_readers_again(waker, key);
+            }
+        }
+    }
+
+    /// `Refs` reads from the server, so a reader can be ahead of every watch, and no note would
+    /// tell of that. Each reader of the object is woken if it also reads from this watch.
+    fn wake_readers_again(&self, references: &Resource, key: &str) {
+        let mut readers = references.references.readers(key);
+        readers.retain(|(entry, handler)| {
+            let function = self.registry.by_resource[entry.resource].function(*handler);
+            self.registry.caches_and_indexes_of(function).contains(&self.resource.index)
+        });
+        if !readers.is_empty() {
+            self.cluster.trigger(&readers, Trigger::Reference(references.related(key)));
+        }
+    }
+
+    /// Wakes every reconciler that reads from this watch, if another watch can be ahead of it. This
+    /// is for changes of which there are no notes.
+    pub(super) fn wake_all_that_may_be_early(&self) {
+        if !self.functions().read_after_wake_by.is_empty() {
+            related::wake_reconcilers(self.cluster, self.registry, self.resource);
+        }
+    }
+
+    /// Drops the notes of changes that this watch has passed without being sent them.
+    pub(super) fn forget_early_wakes(&self) {
+        if self.functions().read_after_wake_by.is_empty() {
+            return;
+        }
+        let scope = self.cluster.namespaces();
+        let Resource { early_wakes, store, .. } = self.resource;
+        early_wakes
+            .forget_passed(store, |namespace| namespace.is_none() || scope.contains(namespace));
+    }
+}
