@@ -198,6 +198,6 @@ fn password(db: &Database, variable: &str) -> Value {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let operator = Operator::new("db.example.com").crd::<Database>().kstatus::<Database>();
+    let operator = Operator::new("db.example.com").crd::<Database>();
     operator.optional::<ServiceMonitor>().cli().await
 }

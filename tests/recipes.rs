@@ -104,7 +104,7 @@ mod job {
         let harness = Harness::start(|| operator().module(module_path!())).await?;
         let has_reason = |reason: &'static str| {
             move |migration: &Migration| {
-                json!(migration.status)["conditions"][0]["reason"] == reason
+                operator_tests::condition(&json!(migration), "Ready")["reason"] == reason
             }
         };
         harness.apply(&object("Migration", json!({"image": "schema:1"}))).await?;

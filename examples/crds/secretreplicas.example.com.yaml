@@ -34,6 +34,8 @@ spec:
             - sourceNamespace
             type: object
           status:
+            default:
+              observedGeneration: -1
             nullable: true
             properties:
               conditions:
@@ -91,6 +93,10 @@ spec:
                 maximum: 4294967295.0
                 minimum: 0.0
                 nullable: true
+                type: integer
+              observedGeneration:
+                default: -1
+                format: int64
                 type: integer
             type: object
         required:

@@ -29,6 +29,8 @@ spec:
             - url
             type: object
           status:
+            default:
+              observedGeneration: -1
             nullable: true
             properties:
               conditions:
@@ -85,6 +87,10 @@ spec:
                 description: The provider's name for the check.
                 nullable: true
                 type: string
+              observedGeneration:
+                default: -1
+                format: int64
+                type: integer
               owner:
                 description: >-
                   The UID of the object that the check was made for. A restored object has a new

@@ -247,6 +247,9 @@ impl Operator {
     /// `Stalled`, so that Flux, Helm and kpt do not call a new or changed object ready early.
     /// `Ready` is `False` once deletion begins. The CRD from [`crd`](Self::crd) gains the fields
     /// that this needs.
+    ///
+    /// A kind that is given to `crd` has this by default if one of its handlers has
+    /// `condition = "Ready"`.
     pub fn kstatus<K: kube::Resource<DynamicType = ()>>(mut self) -> Self {
         self.config.kstatus.push(ResourceId::of::<K>());
         self

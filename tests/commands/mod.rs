@@ -10,3 +10,4 @@ mod permissions;
 mod plan;
 pub mod platforms;
 mod shipping;
+mod stale_crd;

@@ -92,7 +92,7 @@ mod database {
         let _alone = ALONE.lock().await;
         let operator = || {
             let operator = Operator::new("db.example.com").module(module_path!());
-            operator.crd::<Database>().kstatus::<Database>().optional::<ServiceMonitor>()
+            operator.crd::<Database>().optional::<ServiceMonitor>()
         };
         Ok(Harness::builder().run_workloads().explore(operator, scenario).await?)
     }

@@ -12,7 +12,7 @@ async fn it_waits_out_a_quota_reports_a_refusal_and_follows_the_provider() {
     let program =
         Program::start(&mut example(env!("CARGO_BIN_EXE_uptime"), &harness, &flags).await).await;
     let checks = harness.at("/apis/example.com/v1/namespaces/NS/uptimechecks");
-    let ready = |check: &Value, key: &str| check["status"]["conditions"][0][key].clone();
+    let ready = |check: &Value, key: &str| condition(check, "Ready")[key].clone();
 
     provider.throttle_next_create();
     let metadata = json!({"name": "shop"});

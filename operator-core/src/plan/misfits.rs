@@ -30,6 +30,43 @@ pub fn misfits(schema: &Value, object: &Value) -> Vec<Misfit> {
     found
 }
 
+/// The paths of the fields that the schema `wanted` names, and that the server would prune under
+/// the schema `installed`. Both are schemas of a whole custom resource.
+pub fn lost_fields(installed: &Value, wanted: &Value) -> Vec<String> {
+    let mut paths = Vec::new();
+    for misfit in misfits(installed, &with_every_field(wanted)) {
+        if let Misfit::Lost(path) = misfit {
+            paths.push(path);
+        }
+    }
+    paths
+}
+
+/// A value that has each field that `schema` names. Its lists and maps are large enough for their
+/// lower bounds, so that [`check`] looks inside them. The other values need not be valid.
+fn with_every_field(schema: &Value) -> Value {
+    if schema["items"].is_object() {
+        let item = with_every_field(&schema["items"]);
+        return vec![item; least_size(&schema["minItems"])].into();
+    }
+    if schema["additionalProperties"].is_object() {
+        let value = with_every_field(&schema["additionalProperties"]);
+        let keys = 0..least_size(&schema["minProperties"]);
+        return keys.map(|key| (format!("<key {key}>"), value.clone())).collect();
+    }
+    match schema["properties"].as_object() {
+        Some(fields) => {
+            fields.iter().map(|(name, field)| (name, with_every_field(field))).collect()
+        }
+        None => true.into(),
+    }
+}
+
+/// How many elements a list or a map gets: at least one, and a few at most, whatever `bound` says.
+fn least_size(bound: &Value) -> usize {
+    bound.as_u64().unwrap_or(1).clamp(1, 16) as usize
+}
+
 /// Checks `value`, which is at `path`, and all that is inside it.
 fn check(schema: &Value, value: &Value, path: &str, found: &mut Vec<Misfit>) {
     // Where the schema allows no null, the server drops the null without an error, and no data is
@@ -141,6 +178,24 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_field_is_lost_unless_the_installed_schema_names_it_or_keeps_unknown_fields() {
+        let lost = |installed: Value, wanted: Value| {
+            let [installed, wanted] =
+                [installed, wanted].map(|it| json!({"properties": {"spec": it}}));
+            lost_fields(&installed, &wanted)
+        };
+        let old = json!({"type": "object", "properties": {"a": {"type": "string"}}});
+        let new = json!({"type": "object", "properties": {"a": {}, "b": {"type": "integer"}}});
+        assert_eq!(lost(old.clone(), new.clone()), ["spec.b"]);
+        assert!(lost(new.clone(), old.clone()).is_empty());
+        assert!(lost(json!({PRESERVE: true}), new.clone()).is_empty());
+        let [old_list, new_list] = [&old, &new].map(|item| json!({"items": item, "minItems": 2}));
+        assert_eq!(lost(old_list, new_list), ["spec[].b"]);
+        let [old_map, new_map] = [&old, &new].map(|value| json!({"additionalProperties": value}));
+        assert_eq!(lost(old_map, new_map), ["spec.*.b"]);
+    }
 
     fn invalid(path: &str, keyword: &'static str) -> Misfit {
         Misfit::Invalid(path.into(), keyword)

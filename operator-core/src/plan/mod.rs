@@ -16,6 +16,6 @@ mod request;
 pub use self::{
     changes::{FieldChange, changes, has_pod_restart, set_changes, without_bookkeeping},
     crd::CrdChange,
-    misfits::{Misfit, misfits},
+    misfits::{Misfit, lost_fields, misfits},
     request::{Target, Treatment, delete_options, with_dry_run},
 };

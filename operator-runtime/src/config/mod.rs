@@ -74,7 +74,7 @@ pub(crate) struct Config {
     pub(crate) adopt_children: bool,
     /// The resources that the operator can work without.
     pub(crate) optional: Vec<ResourceId>,
-    /// The resources whose `observedGeneration`, `Reconciling` and `Stalled` the operator sets.
+    /// The resources that `Operator::kstatus` names. `KstatusKinds` adds those with it by default.
     pub(crate) kstatus: Vec<ResourceId>,
     #[cfg(feature = "metrics")]
     pub(crate) metrics: crate::metrics::user::UserMetrics,
@@ -180,11 +180,6 @@ impl Config {
     /// Whether the operator takes the handlers in the module at `path`.
     pub(crate) fn selects(&self, path: &str) -> bool {
         self.modules.is_empty() || self.modules.iter().any(|module| is_in_module(path, module))
-    }
-
-    /// Whether `kstatus` was asked for, in any version of the resource.
-    pub(crate) fn has_kstatus(&self, id: &ResourceId) -> bool {
-        self.kstatus.iter().any(|asked| is_same_in_any_version(asked, id))
     }
 
     /// The operator's namespace in printed YAML, where there is no cluster to ask.

@@ -1,4 +1,5 @@
-//! Installs the operator's CRDs at start, for `--install-crds`.
+//! Installs the operator's CRDs at start for `--install-crds`, and otherwise warns of an installed
+//! CRD that is out of date.
 //!
 //! Each CRD is sent as a server-side apply, so an upgrade changes the CRD that is installed. A
 //! failure that may pass, such as an API server that is restarting, is retried until
@@ -15,7 +16,12 @@ use operator_core::{
 };
 use serde_json::{Value, json};
 
-use crate::{Error, clock, cluster::Cluster, commands::manifests::Crd};
+use crate::{
+    Error, clock,
+    cluster::Cluster,
+    commands::manifests::{Crd, crds_if_any},
+    registry::stale_crd,
+};
 
 /// The server takes a moment to serve a new CRD. It is asked this often, and this many times.
 const SERVED_POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -30,6 +36,25 @@ pub(super) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error
         tracing::info!("installed the CRD {}", crd.name);
     }
     Ok(())
+}
+
+/// Warns of each installed CRD that lacks something which this release's CRD has.
+pub(super) async fn warn_of_stale(cluster: &Cluster) {
+    // The server may not yet have published the schemas that were installed a moment ago.
+    if cluster.config.install_crds {
+        return;
+    }
+    // With a type that has no valid CRD, the user has written the CRD by hand.
+    let Ok(crds) = crds_if_any(&cluster.config) else { return };
+    for crd in crds {
+        if let Some(lacking) = stale_crd(&cluster.api, &crd.id, &crd.value).await {
+            tracing::warn!(
+                "the installed CRD {} is out of date: {lacking}. The server drops the fields that \
+                 it does not know, so apply the output of this release's `crds`",
+                crd.name
+            );
+        }
+    }
 }
 
 /// This wait only spares the log a failed first list. If it runs out, the operator goes on, and the

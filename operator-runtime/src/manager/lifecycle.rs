@@ -189,9 +189,11 @@ async fn requeue_delayed_objects(cluster: Arc<Cluster>) -> Error {
     cluster.queue.requeue_delayed().await
 }
 
-/// Warns once of a field that a handler names and the schema lacks, and of children that a kopf
-/// operator has left. It never returns, since a service that returns stops the operator.
+/// Warns once of a CRD that is out of date, of a field that a handler names and the schema lacks,
+/// and of children that a kopf operator has left. It never returns, since a service that returns
+/// stops the operator.
 async fn warn_of_likely_mistakes(cluster: Arc<Cluster>, registry: Arc<Registry>) -> Error {
+    crds::warn_of_stale(&cluster).await;
     for warning in registry.unknown_fields(&cluster.api, &cluster.config).await {
         tracing::warn!("{warning}");
     }

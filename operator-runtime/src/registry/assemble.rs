@@ -11,7 +11,7 @@ use operator_core::{
 };
 
 use super::{
-    Function, Functions, Registry, check, configure, conversions,
+    Function, Functions, KstatusKinds, Registry, check, configure, conversions,
     registration::{REGISTRY, Registration},
     secrets,
     views::{SharedWatch, Watches},
@@ -52,9 +52,10 @@ impl Registry {
             }
         }
         let conversions = conversions::for_crds(&config.crds, &webhooks)?;
+        let kstatus = KstatusKinds::new(config);
 
         let mut registry =
-            Self { name, by_resource: Vec::new(), process, webhooks, conversions, kopf };
+            Self { name, by_resource: Vec::new(), process, webhooks, conversions, kstatus, kopf };
         for ((id, view), watch) in watches.by_view {
             registry.add_watch(config, id, view, watch);
         }
@@ -120,7 +121,7 @@ impl Registry {
             kopf: self.kopf.clone(),
             version: Some(id.version.as_str().into()),
             is_other_version_stored: is_other_version_stored(config, id),
-            kstatus: config.has_kstatus(id),
+            kstatus: self.kstatus.contains(id),
             status_schema: own_crd.and_then(CrdSource::status_with_enums),
             is_custom: BuiltIn::of(&id.group, &id.plural).is_none(),
             ..Rules::new(self.name.clone(), handlers)

@@ -28,8 +28,7 @@ impl Registry {
             if !is_foreign_custom_resource(id, config) {
                 continue;
             }
-            let path = format!("/openapi/v3{}", id.discovery_path());
-            let Ok(Some(document)) = api.get_optional(&path).await else { continue };
+            let Some(document) = openapi_document(api, id).await else { continue };
             let Some(schema) = find_schema(&document, id) else { continue };
             for function in &functions {
                 if function.resource_id() == Some(id) {
@@ -39,6 +38,11 @@ impl Registry {
         }
         warnings
     }
+}
+
+/// The OpenAPI document of the resource's group and version; `None` if it cannot be read.
+pub(super) async fn openapi_document(api: &Api, id: &ResourceId) -> Option<Value> {
+    api.get_optional(&format!("/openapi/v3{}", id.discovery_path())).await.ok()?
 }
 
 /// Whether the function names fields of its resource. The fields of a webhook for a subresource
@@ -56,7 +60,7 @@ fn is_foreign_custom_resource(id: &ResourceId, config: &Config) -> bool {
 
 /// The resource's schema in the OpenAPI document of its group and version. Schemas are marked with
 /// a kind and not a plural, so the kind is first read from the resource's list request.
-fn find_schema<'a>(document: &'a Value, id: &ResourceId) -> Option<&'a Value> {
+pub(super) fn find_schema<'a>(document: &'a Value, id: &ResourceId) -> Option<&'a Value> {
     let list_request = document.get("paths")?.get(id.collection_path(None))?.get("get")?;
     let kind = list_request.get(KIND_KEY)?;
     let schemas = document.pointer("/components/schemas")?.as_object()?;

@@ -19,6 +19,7 @@ mod fields;
 mod function;
 #[doc(hidden)]
 pub(crate) mod hooks;
+mod kstatus;
 mod matcher;
 #[doc(hidden)]
 pub(crate) mod rbac;
@@ -27,6 +28,7 @@ pub(crate) mod registration;
 #[doc(hidden)]
 pub(crate) mod returns;
 mod secrets;
+mod stale_crds;
 mod views;
 
 use operator_core::{
@@ -36,7 +38,9 @@ use operator_core::{
 #[cfg(feature = "webhooks")]
 pub(crate) use self::secrets::secrecy;
 use self::{conversions::Conversion, registration::Attribute};
-pub(crate) use self::{function::Function, matcher::ObjectMatcher};
+pub(crate) use self::{
+    function::Function, kstatus::KstatusKinds, matcher::ObjectMatcher, stale_crds::stale_crd,
+};
 use crate::{
     cluster::{Indexes, Resource, ResourceSpec, View},
     store::ResourceIndex,
@@ -56,6 +60,7 @@ pub(crate) struct Registry {
     /// One entry for each of the operator's CRDs that has several versions.
     #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
     pub(crate) conversions: Vec<Conversion>,
+    pub(crate) kstatus: KstatusKinds,
     /// The annotations and the finalizer of the kopf operator that `adopt_kopf` takes over from.
     #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
     pub(crate) kopf: Option<Marks>,

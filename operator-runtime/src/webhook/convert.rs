@@ -246,7 +246,7 @@ impl<'a> Route<'a> {
     fn carry_over_status(&self, original: &Value, converted: &mut Value) {
         let status = &original["status"];
         let Value::Object(fields) = status else { return };
-        let has_kstatus = self.env.cluster.config.has_kstatus(&self.conversion.stored);
+        let has_kstatus = self.registry.kstatus.contains(&self.conversion.stored);
         let is_partial = lacks_required_fields(status, status_schema(self.source_schema));
         for (name, value) in fields {
             let was_lost = !value.is_null() && converted["status"][name].is_null();

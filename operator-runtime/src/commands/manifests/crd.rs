@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use crate::{
     Error,
     config::{Config, CrdSource, versions_by_name},
+    registry::KstatusKinds,
 };
 
 /// A CustomResourceDefinition with all of its versions.
@@ -46,10 +47,11 @@ pub(crate) fn crds(config: &Config) -> Result<Vec<Crd>, Error> {
 }
 
 /// Like [`crds`], but it accepts an operator that has no CRD.
-pub(super) fn crds_if_any(config: &Config) -> Result<Vec<Crd>, Error> {
+pub(crate) fn crds_if_any(config: &Config) -> Result<Vec<Crd>, Error> {
+    let kstatus = KstatusKinds::new(config);
     let mut crds = Vec::new();
     for (name, versions) in versions_by_name(&config.crds) {
-        crds.push(merge_versions(config, name, &versions)?);
+        crds.push(merge_versions(config, &kstatus, name, &versions)?);
     }
     Ok(crds)
 }
@@ -61,7 +63,12 @@ pub(crate) fn crd_values(config: &Config) -> Result<Vec<Value>, Error> {
 }
 
 /// Builds the CRD of one kind. The first of `versions` is the version that is stored.
-fn merge_versions(config: &Config, name: String, versions: &[&CrdSource]) -> Result<Crd, Error> {
+fn merge_versions(
+    config: &Config,
+    kstatus: &KstatusKinds,
+    name: String,
+    versions: &[&CrdSource],
+) -> Result<Crd, Error> {
     check_one_type_per_version(&name, versions)?;
     let stored = versions[0];
     let definitions =
@@ -72,7 +79,7 @@ fn merge_versions(config: &Config, name: String, versions: &[&CrdSource]) -> Res
     // kstatus is the convention by which tools such as Flux tell whether an object is ready. For
     // kstatus the SDK writes status fields that the user's type need not declare, so the schema
     // must get those fields.
-    if config.has_kstatus(&stored.id)
+    if kstatus.contains(&stored.id)
         && let Some(merged_versions) = value["spec"]["versions"].as_array_mut()
     {
         for version in merged_versions {

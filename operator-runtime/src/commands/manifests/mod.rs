@@ -21,7 +21,7 @@ use std::collections::BTreeMap;
 pub(crate) use cert_manager::CERT_DIR;
 #[cfg(feature = "testkit")]
 pub(crate) use crd::crd_values;
-pub(crate) use crd::{Crd, crds};
+pub(crate) use crd::{Crd, crds, crds_if_any};
 pub(crate) use deployment::Rollout;
 pub(crate) use installation::Installation;
 pub(crate) use roles::access;

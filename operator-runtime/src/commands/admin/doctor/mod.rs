@@ -62,6 +62,7 @@ async fn check_all(context: &CommandContext, options: &Options<'_>) -> Result<Ve
     let namespaces = check_scope(context, &mut checks).await;
     checks.extend(resources::check_field_selectors(context, &namespaces, &served).await);
     checks.extend(resources::check_installed_crds(context, options).await);
+    checks.extend(resources::check_crds_are_current(context, options).await);
     checks.extend(deployment::warnings(context).await);
     for warning in context.registry.unknown_fields(&context.api, &context.config).await {
         checks.push(Check::warning("fields", warning));

@@ -10,9 +10,12 @@ use operator_core::{
 
 use super::{Options, check::Check};
 use crate::{
-    commands::admin::{CommandContext, crd::InstalledCrd},
+    commands::{
+        admin::{CommandContext, crd::InstalledCrd},
+        manifests::crds_if_any,
+    },
     config::{Config, Namespaces},
-    registry::Function,
+    registry::{Function, stale_crd},
 };
 
 /// What the server's discovery says about the operator's resources.
@@ -72,8 +75,31 @@ fn check_missing(
     if config.install_crds {
         return Check::passed(subject, "not yet; --install-crds installs it");
     }
-    let fix = format!("{} crds | kubectl apply --server-side -f -", options.program);
-    Check::failed(subject, why, fix)
+    Check::failed(subject, why, install_command(options))
+}
+
+fn install_command(options: &Options<'_>) -> String {
+    format!("{} crds | kubectl apply --server-side -f -", options.program)
+}
+
+/// A check for each installed CRD that lacks something which this release's CRD has.
+pub(super) async fn check_crds_are_current(
+    context: &CommandContext,
+    options: &Options<'_>,
+) -> Vec<Check> {
+    let mut checks = Vec::new();
+    // With a type that has no valid CRD, the user has written the CRD by hand.
+    let Ok(crds) = crds_if_any(&context.config) else { return checks };
+    for crd in crds {
+        let Some(lacking) = stale_crd(&context.api, &crd.id, &crd.value).await else { continue };
+        let subject = format!("{} is up to date", crd.name);
+        checks.push(if context.config.install_crds {
+            Check::passed(subject, "not yet; --install-crds updates it")
+        } else {
+            Check::failed(subject, lacking, install_command(options))
+        });
+    }
+    checks
 }
 
 /// A failed check for each resource that has a field selector which the server does not support.
@@ -118,7 +144,7 @@ pub(super) async fn check_installed_crds(
         };
         let Ok(crd) = InstalledCrd::decode(&crd) else { continue };
         checks.push(check_stored_versions(&name, &crd, options.program));
-        if config.has_kstatus(id) && !crd.has_default_observed_generation() {
+        if context.registry.kstatus.contains(id) && !crd.has_default_observed_generation() {
             let detail = "its `status.observedGeneration` has no default, so a new object passes \
                           for ready; install the CRD again, or give that field the default -1";
             checks.push(Check::warning(format!("{name} suits kstatus"), detail));

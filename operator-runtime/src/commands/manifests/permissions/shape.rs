@@ -63,7 +63,7 @@ impl Shapes<'_> {
             .any(|subresources| subresources.status.is_some());
         // If the SDK maintains a kind's status for tools such as Flux (the kstatus convention), the
         // SDK adds the status subresource to the CRD.
-        let has_kstatus = self.config.kstatus.iter().any(|id| is_resource(id, group, plural));
+        let has_kstatus = self.registry.kstatus.contains(&source.id);
         Some(Shape {
             namespaced: Some(spec.scope == "Namespaced"),
             status_subresource: Some(declares_status || has_kstatus),
