@@ -48,6 +48,10 @@ impl Backoff {
     /// because somebody is probably waiting for the object to go.
     pub const DELETION_RECHECK: Self =
         Self { first: Duration::from_secs(15), growth: 1.5, cap: Duration::from_secs(120) };
+    /// For a write that the API server accepts, but stores in another form. Only a change of the
+    /// CRD or of a webhook can give another outcome, and no handler's data is at stake.
+    pub const ALTERED: Self =
+        Self { first: Duration::from_secs(600), growth: 2.0, cap: Duration::from_secs(6 * 3600) };
 
     /// The same policy with another first wait. The cap is raised to `first` if it is lower.
     pub fn starting_at(self, first: Duration) -> Self {

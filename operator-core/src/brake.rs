@@ -3,6 +3,9 @@
 //! Another controller deletes a child as fast as the operator makes it, say. Without a brake the
 //! two would send hundreds of writes a second, for ever. With it, the work is redone at once a few
 //! times, and then less and less often. It is never given up.
+//!
+//! The same brake slows the planner's writes that a rival undoes or the API server does not keep,
+//! and handlers that keep waking each other.
 
 use std::{hash::Hash, time::Duration};
 
@@ -15,7 +18,7 @@ const FREE_REDOS: u32 = 8;
 const PEACE: Duration = Duration::from_secs(60);
 
 /// The brake for one piece of work that has been done.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Brake {
     /// How often in a row the work has been redone.
     redos: u32,
@@ -32,6 +35,23 @@ impl Brake {
     /// How long to wait before the work is redone; `None` if it may be redone now.
     pub fn wait(&self, now: Time) -> Option<Duration> {
         if now < self.next { Some(self.next.since(now)) } else { None }
+    }
+
+    /// When the work may be redone; `None` if that is now.
+    pub fn until(&self, now: Time) -> Option<Time> {
+        if now < self.next { Some(self.next) } else { None }
+    }
+
+    /// Whether the work has been redone so often that each further redo must wait.
+    pub fn is_engaged(&self) -> bool {
+        self.redos >= FREE_REDOS
+    }
+
+    /// Counts that the API server did not keep the work. Unlike a rival, who may stop, the server
+    /// would give the same answer to a redo at once. So even the first redo waits.
+    pub fn count_refusal(&mut self, now: Time, backoff: Backoff, seed: impl Hash) {
+        self.redos = self.redos.saturating_add(1);
+        self.next = now + backoff.delay(self.redos, seed);
     }
 
     /// Whether the work has stayed done for so long that the brake can be forgotten.
@@ -72,6 +92,15 @@ mod tests {
         }
         assert!((20..30).contains(&redos), "{redos} redos in an hour");
         assert_eq!(warnings, 1);
+    }
+
+    #[test]
+    fn work_that_the_server_refuses_waits_from_the_first_redo_and_longer_each_time() {
+        let mut brake = Brake::default();
+        brake.count_refusal(Time(0), Backoff::HANDLER, "seed");
+        let first = brake.wait(Time(0)).unwrap();
+        brake.count_refusal(Time(0), Backoff::HANDLER, "seed");
+        assert!(brake.wait(Time(0)).unwrap() > first);
     }
 
     #[test]

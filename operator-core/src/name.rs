@@ -52,6 +52,23 @@ pub enum NameError {
 }
 
 impl OperatorName {
+    /// Checks that this operator can take over `finalizer` from an earlier operator.
+    pub fn check_inherited_finalizer(&self, finalizer: &str) -> Result<(), String> {
+        let (domain, _) = finalizer.split_once('/').unwrap_or((finalizer, ""));
+        let is_kubernetes_own = RESERVED_DOMAINS.contains(&domain)
+            || ["kubernetes", "orphan", "foregroundDeletion"].contains(&finalizer);
+        let why = if finalizer.is_empty() || finalizer.contains(char::is_whitespace) {
+            "that is no finalizer; copy it from `metadata.finalizers`"
+        } else if finalizer == self.finalizer {
+            "that is this operator's own finalizer; remove the call"
+        } else if is_kubernetes_own {
+            "Kubernetes' own controllers need that finalizer; name the earlier operator's"
+        } else {
+            return Ok(());
+        };
+        Err(format!("`inherit_finalizer({finalizer:?})`: {why}"))
+    }
+
     /// Checks that `name` can be the prefix of labels, annotations and finalizers.
     pub fn new(name: &str) -> Result<Self, NameError> {
         if name.len() > LONGEST_NAME || !is_subdomain(name) {

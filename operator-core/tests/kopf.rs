@@ -2,7 +2,7 @@
 
 mod lenient;
 
-use lenient::Lenient;
+use lenient::Process;
 use operator_core::{
     json::patch,
     name::OperatorName,
@@ -10,10 +10,9 @@ use operator_core::{
         Object,
         kopf::{Kopf, Marks},
     },
-    planner::{Handler, HandlerKind, Memory, Outcome, Planner, Previous, Rules, Severity, Step},
+    planner::{Event, Handler, HandlerKind, Outcome, Previous, Rules, Severity, Step},
     redact::Secrecy,
     resource::ResourceId,
-    time::Time,
 };
 use serde_json::{Value, json};
 
@@ -47,18 +46,11 @@ fn adopt_with(
             .unwrap();
     let mut value = Object::parse(&json).value().clone();
     patch::merge(&mut value, &change);
-    let (mut object, mut memory, mut notices) =
-        (Object::from(value), Memory::new(true), Vec::new());
-    let mut planner = Planner {
-        rules,
-        memory: &mut memory,
-        now: Time(1),
-        status_subresource: true,
-        notices: &mut notices,
-    };
+    let mut object = Object::from(value);
+    let mut process = Process::new(rules);
     let (mut ran, mut finalizers) = (Vec::new(), Vec::new());
     for version in 1000..1020 {
-        match planner.plan(&object, &mut Lenient) {
+        match process.step(&object) {
             Step::Write(write) => {
                 let mut value = object.value().clone();
                 patch::merge(&mut value, &write.patch);
@@ -66,7 +58,7 @@ fn adopt_with(
                 value["metadata"]["resourceVersion"] = version.to_string().into();
                 finalizers.push(value["metadata"]["finalizers"].clone());
                 let before = std::mem::replace(&mut object, value.into());
-                planner.written(&write, &before, &object);
+                process.planner(&object).handle(Event::Written { write: &write, before: &before });
             }
             Step::Run(run) => {
                 ran.extend(
@@ -74,14 +66,20 @@ fn adopt_with(
                         .into_iter()
                         .chain(run.steps.keys().map(|step| format!("after {step}"))),
                 );
-                planner.finished(&run, &object, Outcome::default());
+                let outcome = Outcome::default();
+                process.planner(&object).handle(Event::Finished {
+                    run: &run,
+                    seen: &object,
+                    outcome,
+                });
             }
             _ => {
                 ran.extend(
-                    notices
+                    process
+                        .notices
                         .iter()
-                        .filter(|notice| notice.severity > Severity::Info)
-                        .map(|notice| notice.reason.to_owned()),
+                        .filter(|notice| notice.reason.severity() > Severity::Info)
+                        .map(|notice| notice.reason.as_str().to_owned()),
                 );
                 return (ran.join(" "), object.value().clone(), finalizers);
             }

@@ -4,7 +4,7 @@
 mod lenient;
 
 use fastrand::Rng;
-use lenient::Lenient;
+use lenient::Process;
 use operator_core::{
     json::{
         self,
@@ -15,10 +15,9 @@ use operator_core::{
         Object,
         kopf::{Kopf, Marks},
     },
-    planner::{Handler, HandlerKind, Memory, Planner, Rules, Step},
+    planner::{Handler, HandlerKind, Rules, Step},
     stored::record::{Found, Record},
     syntax::{path::FieldPath, selector::Selector},
-    time::Time,
 };
 use serde_json::{Value, json};
 
@@ -162,11 +161,9 @@ fn kopfs_annotations_are_adopted_with_a_readable_record_or_hold_the_object() {
         }
         value["metadata"]["annotations"]["example.com/note"] = "a user's".into();
         value["status"]["second/a"] = any_json(rng, 2);
-        let (object, memory, notices) =
-            (Object::from(value), &mut Memory::new(true), &mut Vec::new());
-        match (Planner { rules, memory, now: Time(1), status_subresource: true, notices })
-            .plan(&object, &mut Lenient)
-        {
+        let object = Object::from(value);
+        let mut process = Process::new(rules);
+        match process.step(&object) {
             Step::Write(write) => {
                 let written = write.patch["metadata"]["annotations"].as_object().unwrap();
                 assert!(!written.contains_key("example.com/note"));
@@ -180,7 +177,7 @@ fn kopfs_annotations_are_adopted_with_a_readable_record_or_hold_the_object() {
             // All that was kopf's may be past recognising.
             Step::Run(_) => false,
             _ => {
-                assert_eq!(notices[0].reason, "KopfStateUnreadable");
+                assert_eq!(process.notices[0].reason.as_str(), "KopfStateUnreadable");
                 false
             }
         }

@@ -2,12 +2,11 @@
 
 mod lenient;
 
-use lenient::Lenient;
+use lenient::Process;
 use operator_core::{
     name::OperatorName,
     object::Object,
-    planner::{Handler, HandlerKind, Memory, Planner, Previous, Rules, Step},
-    time::Time,
+    planner::{Handler, HandlerKind, Previous, Rules, Step},
 };
 
 /// Its digests were worked out apart from this code, from the definition in docs/record.md.
@@ -29,9 +28,7 @@ fn first_step(object: &str) -> Step {
         ),
     ];
     let rules = &Rules::new(OperatorName::new("op.example.com").unwrap(), handlers);
-    let (memory, notices) = (&mut Memory::new(true), &mut Vec::new());
-    Planner { rules, memory, now: Time(1), status_subresource: true, notices }
-        .plan(&Object::parse(object.as_bytes()), &mut Lenient)
+    Process::new(rules).step(&Object::parse(object.as_bytes()))
 }
 
 #[test]
@@ -61,16 +58,15 @@ fn fractions_in_format_1_trigger_nothing_and_are_no_part_of_a_later_diff() {
         version: Some("v1".into()),
         ..Rules::new(OperatorName::new("test.example.com").unwrap(), handlers)
     };
-    let (memory, notices) = (&mut Memory::new(true), &mut Vec::new());
-    let mut planner = Planner { rules, memory, now: Time(1), status_subresource: true, notices };
+    let mut process = Process::new(rules);
     let object = Object::parse(FRACTIONS.as_bytes());
-    assert!(planner.version_to_compare(&object).is_none());
-    assert!(matches!(planner.plan(&object, &mut Lenient), Step::Wait(None)));
+    assert!(process.planner(&object).version_to_compare().is_none());
+    assert!(matches!(process.step(&object), Step::Wait(None)));
 
     let mut edited = object.value().clone();
     edited["spec"]["size"] = 2.into();
-    let Step::Write(intent) = planner.plan(&edited.clone().into(), &mut Lenient) else { panic!() };
+    let Step::Write(intent) = process.step(&edited.clone().into()) else { panic!() };
     operator_core::json::patch::merge(&mut edited, &intent.patch);
-    let Step::Run(run) = planner.plan(&edited.clone().into(), &mut Lenient) else { panic!() };
+    let Step::Run(run) = process.step(&edited.clone().into()) else { panic!() };
     assert_eq!(format!("{:?}", rules.changes(&run, &edited.into())), "[spec.size: 1 -> 2]");
 }

@@ -29,17 +29,13 @@ enum Receiver {
 struct Scan {
     /// The names of the function's parameters of the type `Edit`.
     edits: Vec<Ident>,
-    /// The literal types that have been passed to `Edit::condition` so far.
-    edited_conditions: Vec<String>,
 }
 
-/// Checks the function, and returns the literal types that it passes to `Edit::condition`.
-pub(crate) fn check(function: TokenStream) -> Result<Vec<String>> {
+/// Checks each literal type and reason of a condition in the function.
+pub(crate) fn check(function: TokenStream) -> Result<()> {
     let parsed: ItemFn = syn::parse2(function.clone())?;
     let edits = parsed.sig.inputs.iter().filter_map(name_of_edit).collect();
-    let mut scan = Scan { edits, edited_conditions: Vec::new() };
-    scan.check_tokens(function)?;
-    Ok(scan.edited_conditions)
+    Scan { edits }.check_tokens(function)
 }
 
 /// The parameter's name, if its type is `Edit`.
@@ -56,7 +52,7 @@ fn name_of_edit(input: &FnArg) -> Option<Ident> {
 
 impl Scan {
     /// Looks for a receiver at each position in `tokens`, and inside each pair of brackets.
-    fn check_tokens(&mut self, tokens: TokenStream) -> Result<()> {
+    fn check_tokens(&self, tokens: TokenStream) -> Result<()> {
         use TokenTree::{Group, Ident, Punct};
         let tokens: Vec<_> = tokens.into_iter().collect();
         for start in 0..tokens.len() {
@@ -79,7 +75,7 @@ impl Scan {
     }
 
     /// Checks each `.method(..)` in the chain at the start of `tokens`.
-    fn check_chain(&mut self, receiver: Receiver, mut tokens: &[TokenTree]) -> Result<()> {
+    fn check_chain(&self, receiver: Receiver, mut tokens: &[TokenTree]) -> Result<()> {
         use TokenTree::{Group, Ident, Punct};
         while let [Punct(dot), Ident(method), Group(arguments), rest @ ..] = tokens
             && dot.as_char() == '.'
@@ -90,13 +86,12 @@ impl Scan {
         Ok(())
     }
 
-    fn check_call(&mut self, receiver: Receiver, method: &str, arguments: &Group) -> Result<()> {
+    fn check_call(&self, receiver: Receiver, method: &str, arguments: &Group) -> Result<()> {
         match (receiver, method) {
             // `condition(type, status, reason, message)`
             (Receiver::Edit, "condition") => {
                 if let Some(condition_type) = literal_argument(arguments, 0) {
                     check_literal(&condition_type, check_type)?;
-                    self.edited_conditions.push(condition_type.value());
                 }
                 if let Some(reason) = literal_argument(arguments, 2) {
                     check_literal(&reason, check_reason)?;

@@ -39,12 +39,12 @@ pub(crate) fn registration(
 ) -> Result<TokenStream> {
     let options = Options::parse(attribute, arguments)?;
     let signature = Signature::parse(attribute, item.clone())?;
-    let edited_conditions = conditions::check(item)?;
+    conditions::check(item)?;
 
     let plumbing = plumbing::path();
     let index_type = index_type(attribute, &signature, &plumbing);
     let webhook_server = webhook_server(attribute, &plumbing);
-    let entry = entry(attribute, &options, &signature, &edited_conditions);
+    let entry = entry(attribute, &options, &signature);
     Ok(with_call_site_hygiene(quote! {
         #index_type
         const _: () = {
@@ -58,12 +58,7 @@ pub(crate) fn registration(
 }
 
 /// The statements that build the `Registration` in the variable `__entry`, and return it.
-fn entry(
-    attribute: Attribute,
-    options: &Options,
-    signature: &Signature,
-    edited_conditions: &[String],
-) -> TokenStream {
+fn entry(attribute: Attribute, options: &Options, signature: &Signature) -> TokenStream {
     let variant = format_ident!("{attribute:?}");
     let name = signature.name.unraw().to_string();
     let callable = callable(attribute, signature);
@@ -79,7 +74,6 @@ fn entry(
     statements.extend(quote! {
         __entry.returns_a_value = #returns_a_value;
         __entry.crate_version = ::core::option_env!("CARGO_PKG_VERSION");
-        __entry.options.edited_conditions = &[#(#edited_conditions),*];
     });
     if attribute == Attribute::Index {
         let index_type = &signature.name;

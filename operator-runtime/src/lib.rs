@@ -39,6 +39,7 @@
 //! `exec`, `attach` and `portforward` to a handler's `Client`.
 #![deny(missing_docs)]
 
+mod binary;
 mod children;
 mod clock;
 mod cluster;

@@ -125,7 +125,9 @@ pub use operator_macros::event;
 /// Runs at start, and whenever the object, one of its children or a watched object changes.
 ///
 /// It stores no progress on the object, so it must be safe to repeat. To run again later, return
-/// [`Requeue`](crate::Requeue), alone or as `(status, Requeue)`.
+/// [`Requeue`](crate::Requeue), alone or as `(status, Requeue)`. A field of the status that it
+/// has returned before and now omits is removed. With `while_deleting`, it also runs while a
+/// deletion waits for a delete handler.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::{ConfigMap, Service};

@@ -134,9 +134,17 @@ impl Operator {
         self
     }
 
+    /// Takes over the finalizer of an earlier operator, which must no longer run. On each object
+    /// that a handler selects, one write replaces that finalizer with this operator's, or removes it
+    /// if no handler needs a finalizer. An object that is being deleted gets its delete handlers.
+    pub fn inherit_finalizer(mut self, finalizer: impl Into<String>) -> Self {
+        self.config.inherited_finalizers.push(finalizer.into());
+        self
+    }
+
     /// Keys the digests in records with a secret of at least 16 bytes, so that a weak password
-    /// cannot be guessed from them. When the key changes, the operator stores new digests of each
-    /// object as it is then, and runs no handler because of that.
+    /// cannot be guessed from them. To turn this on runs no handler. After a change to another
+    /// key, or to none, the old digests say nothing, so update and field handlers run once.
     pub fn digest_key(mut self, key: impl AsRef<[u8]>) -> Self {
         self.config.digest_key = Some(key.as_ref().to_vec());
         self

@@ -37,7 +37,7 @@ mod bad_objects {
     }
 
     #[tokio::test]
-    async fn one_that_stopped_decoding_can_still_be_deleted() {
+    async fn one_that_stopped_decoding_is_cleaned_up_from_an_earlier_state_or_once_it_is_mended() {
         let harness = harness!();
         let running = harness.start_operator().await;
         let deep = (0..200).fold(json!(1), |inner, _| json!([inner]));
@@ -68,12 +68,26 @@ mod bad_objects {
             "deep",
             "--wait=false",
         ]);
-        harness.widgets().until_gone("forgotten").await.unwrap();
-        harness.widgets().until_gone("deep").await.unwrap();
+        for name in ["forgotten", "deep"] {
+            harness.until_logged(&format!("uninstall widgets.test.example.com/{name} -n")).await;
+        }
         assert_eq!(harness.journal().starting_with("delete"), ["delete remembered 7"]);
-        assert_says!(
-            harness.until_event("CleanupSkipped").await["message"],
-            "delete/delete: not run"
+
+        let mended = json!({"spec": {"size": 8, "deep": null}}).to_string();
+        for name in ["forgotten", "deep"] {
+            harness.kubectl(&[
+                "patch",
+                "widgets.test.example.com",
+                name,
+                "--type=merge",
+                "-p",
+                &mended,
+            ]);
+            harness.widgets().until_gone(name).await.unwrap();
+        }
+        assert_eq!(
+            harness.journal().starting_with("delete")[1..],
+            ["delete forgotten 8", "delete deep 8"]
         );
     }
 
@@ -110,7 +124,7 @@ mod ping_pong {
         harness.create("w", json!({})).await;
         harness.until_logged("so it is slowed").await;
         let (rounds, slowed_at) = (harness.journal().count("pong"), Instant::now());
-        assert!((10..=12).contains(&rounds), "{rounds}");
+        assert!((8..=10).contains(&rounds), "{rounds}");
         harness.journal().until_count("pong", rounds + 2).await;
         assert!(slowed_at.elapsed() > Duration::from_secs(1));
         assert_eq!(harness.complaints().len(), 1);

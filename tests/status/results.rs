@@ -12,7 +12,6 @@ fn members(widget: &Widget) -> Value {
     (0..widget.spec.size).map(|n| (format!("m{n}"), n)).collect()
 }
 
-/// It uses nothing that c282dcd lacks, and expects what that release stores.
 mod merged {
     use super::*;
 
@@ -22,7 +21,7 @@ mod merged {
         "yes"
     }
 
-    #[on::reconcile]
+    #[on::reconcile(replace = false)]
     async fn serve(widget: &Widget) -> Value {
         let size = widget.spec.size;
         json!({
@@ -43,7 +42,7 @@ mod merged {
     }
 
     #[tokio::test]
-    async fn a_program_of_the_first_release_gets_the_status_that_it_always_got() {
+    async fn a_merged_result_removes_nothing() {
         let harness = harness!();
         harness.create("w", json!({"spec": {"size": 3}})).await;
         let foreign = json!({
@@ -66,7 +65,8 @@ mod merged {
             "nested": {"none": 1, "edited": true, "empty": {}},
             "observedGeneration": 77,
             "conditions": [
-                {"type": "Own", "status": "True", "lastTransitionTime": "2021-01-01T00:00:00Z"},
+                {"type": "Other"},
+                {"type": "Own", "status": "True", "lastTransitionTime": "2023-01-01T00:00:00Z"},
             ],
         });
         assert_eq!(status_after(&harness, 1).await, wanted);

@@ -293,7 +293,8 @@ mod tightened {
         settings: BTreeMap<String, Value>,
     }
 
-    #[on::delete]
+    /// The old object does not decode, so only this option lets its deletion go on.
+    #[on::delete(errors = "ignore")]
     async fn drain(_tank: &Tank) {}
 
     fn tank(name: &str, spec: Value) -> Value {

@@ -73,7 +73,8 @@ mod budget {
             let unanswered = harness
                 .inject_checked(Fault::cut(0).on(|request| request.uri.contains("/w?")).times(1));
             harness.create("w", json!({"spec": {"size": 1}})).await;
-            assert_eq!(harness.until_recorded("w", "copy/create").await["status"]["size"], 1);
+            harness.widgets().until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
+            harness.until_recorded("w", "copy/create").await;
             harness.set_spec("w", json!({"size": 2})).await;
             harness
                 .widgets()

@@ -16,10 +16,14 @@ impl History {
     pub async fn of(harness: &Harness, path: &str) -> Self {
         let uri =
             format!("{}?watch=true&resourceVersion=0", path.replace("NS", harness.namespace()));
-        let request = http::Request::get(uri).body(Vec::new()).unwrap();
         let client = harness.client();
         let states = Arc::<Mutex<Vec<_>>>::default();
-        let mut events = client.request_events(request).await.unwrap().boxed();
+        // The server refuses a watch of a new CRD's objects until its own cache of them is ready.
+        let opened = until("the watch to open", async || {
+            let request = http::Request::get(&uri).body(Vec::new()).unwrap();
+            client.request_events(request).await.ok()
+        });
+        let mut events = opened.await.unwrap().boxed();
         let history = Self(states.clone());
         tokio::spawn(async move {
             while let Some(Ok(

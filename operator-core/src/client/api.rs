@@ -203,7 +203,7 @@ impl Api {
     }
 
     /// Waits until there is room for another write in flight, and writes. Returns the reply's body.
-    pub async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+    pub async fn write(&self, verb: Verb<'_>, path: &str, body: &Value) -> Result<Bytes, Failure> {
         let _permit = match self.writes.try_acquire() {
             Ok(permit) => Some(permit),
             Err(_) => {
@@ -219,7 +219,7 @@ impl Api {
     /// a Lease, which must not wait behind the writes of a thousand objects' handlers.
     pub async fn write_at_once(
         &self,
-        verb: Verb,
+        verb: Verb<'_>,
         path: &str,
         body: &Value,
     ) -> Result<Bytes, Failure> {

@@ -13,10 +13,12 @@ pub const MIGRATOR: &str = "-migrate";
 
 /// A kind of write: what it does, under which field manager, and whether the server stores it.
 #[derive(Clone, Copy)]
-pub struct Verb {
+pub struct Verb<'a> {
     action: Action,
     /// Appended to the operator's name, which gives the field manager.
-    manager_suffix: &'static str,
+    manager_suffix: &'a str,
+    /// The server refuses the write if it would prune a field.
+    is_strict: bool,
     is_dry_run: bool,
 }
 
@@ -29,7 +31,7 @@ enum Action {
     Delete,
 }
 
-impl Verb {
+impl<'a> Verb<'a> {
     /// Creates an object.
     pub const CREATE: Self = Self::new(Action::Create);
     /// Sends a JSON merge patch.
@@ -48,12 +50,22 @@ impl Verb {
     pub const MIGRATE: Self = Self { manager_suffix: MIGRATOR, ..Self::MERGE };
 
     const fn new(action: Action) -> Self {
-        Self { action, manager_suffix: "", is_dry_run: false }
+        Self { action, manager_suffix: "", is_strict: false, is_dry_run: false }
     }
 
     /// The same write as a server-side dry run, which stores nothing.
     pub const fn dry_run(self) -> Self {
         Self { is_dry_run: true, ..self }
+    }
+
+    /// The same write under the field manager whose name is the operator's and then `suffix`.
+    pub const fn with_manager_suffix(self, suffix: &'a str) -> Self {
+        Self { manager_suffix: suffix, ..self }
+    }
+
+    /// The same write, but the server refuses it instead of pruning a field that the schema lacks.
+    pub const fn strict(self) -> Self {
+        Self { is_strict: true, ..self }
     }
 
     /// The verb as RBAC rules and metrics name it.
@@ -89,7 +101,11 @@ impl Verb {
         }
         let force = if self.action == Action::Apply { "&force=true" } else { "" };
         let dry_run = if self.is_dry_run { "&dryRun=All" } else { "" };
-        [path, "?fieldManager=", operator, self.manager_suffix, force, dry_run].concat()
+        let strict = if self.is_strict { "&fieldValidation=Strict" } else { "" };
+        // The suffix may be a function's name, which need not be ASCII.
+        let suffix: String =
+            form_urlencoded::byte_serialize(self.manager_suffix.as_bytes()).collect();
+        [path, "?fieldManager=", operator, &suffix, force, strict, dry_run].concat()
     }
 
     pub(super) fn encode(self, body: &Value) -> Vec<u8> {

@@ -7,7 +7,7 @@
 //! Digests are stored in clusters, so the definition is frozen. If a new release computed another
 //! digest for the same value, it would run the update handlers of every object.
 
-use std::fmt;
+use std::{fmt, io};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use ring::{digest, hmac};
@@ -177,6 +177,33 @@ fn canonical_outline(out: &mut Vec<u8>, outline: &Outline<'_>) {
             out.extend_from_slice(text.as_bytes())
         }
         Outline::Scalar(_) => canonical(out, &outline.to_value()),
+    }
+}
+
+/// Takes the digest of plain bytes, such as those of a file, through [`io::Write`].
+pub struct BytesDigester(digest::Context);
+
+impl Default for BytesDigester {
+    fn default() -> Self {
+        Self(digest::Context::new(&digest::SHA256))
+    }
+}
+
+impl BytesDigester {
+    /// The digest of all that was written.
+    pub fn finish(self) -> Digest {
+        Digest::truncate(self.0.finish().as_ref())
+    }
+}
+
+impl io::Write for BytesDigester {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -14,6 +14,9 @@ use crate::json::{escape, patch};
 
 const CONDITIONS: &str = "/status/conditions";
 
+/// The API server refuses a JSON patch that has more operations.
+const MOST_OPERATIONS: usize = 10_000;
+
 /// In a merge patch these fields are preconditions, and not changes.
 const PRECONDITIONS: [&str; 2] = ["/metadata/uid", "/metadata/resourceVersion"];
 
@@ -21,12 +24,20 @@ const PRECONDITIONS: [&str; 2] = ["/metadata/uid", "/metadata/resourceVersion"];
 /// replaced or marked for deletion, or if it now differs from `object` where `change` applies.
 pub fn guarded(change: &Value, object: &Value) -> Value {
     let metadata = &object["metadata"];
-    let mut operations = vec![
-        test("/metadata/uid", &metadata["uid"]),
-        test("/metadata/deletionTimestamp", &metadata["deletionTimestamp"]),
-    ];
-    if let Value::Object(changes) = change {
-        change_members(changes, object, "", &mut operations);
+    let mut operations = Vec::new();
+    // A result with thousands of keys would take too many operations. Then each member of the
+    // status is tested and replaced whole, or failing that the status itself.
+    for levels in [usize::MAX, 1, 0] {
+        operations = vec![
+            test("/metadata/uid", &metadata["uid"]),
+            test("/metadata/deletionTimestamp", &metadata["deletionTimestamp"]),
+        ];
+        if let Value::Object(changes) = change {
+            change_members(changes, object, "", levels, &mut operations);
+        }
+        if operations.len() <= MOST_OPERATIONS {
+            break;
+        }
     }
     Value::Array(operations)
 }
@@ -38,10 +49,12 @@ pub fn encode(operations: &Value) -> Vec<u8> {
 }
 
 /// Appends the operations that apply `changes` to the map `parent`, which is at `parent_path`.
+/// Maps are entered for `levels` more levels, and replaced whole below that.
 fn change_members(
     changes: &Map<String, Value>,
     parent: &Value,
     parent_path: &str,
+    levels: usize,
     operations: &mut Vec<Value>,
 ) {
     for (key, change) in changes {
@@ -52,8 +65,9 @@ fn change_members(
         }
         let stored = &parent[key];
         match (stored, change) {
-            (Value::Object(_), Value::Object(changes)) => {
-                change_members(changes, stored, &path, operations);
+            // `metadata` has the `resourceVersion`, so a test of all of it would always fail.
+            (Value::Object(_), Value::Object(changes)) if levels > 0 || path == "/metadata" => {
+                change_members(changes, stored, &path, levels.saturating_sub(1), operations);
             }
             (Value::Array(stored), Value::Array(wanted))
                 if path == CONDITIONS && has_unique_types(stored) && has_unique_types(wanted) =>
@@ -69,7 +83,9 @@ fn change_members(
             }
             _ => {
                 operations.push(test(&path, stored));
-                operations.push(add(&path, &patch::merged_into_nothing(change)));
+                let mut wanted = stored.clone();
+                patch::merge(&mut wanted, change);
+                operations.push(add(&path, &wanted));
             }
         }
     }
@@ -176,6 +192,22 @@ mod tests {
             as_stored(&change, &json!({"spec": {"theirs": 1}}), &after),
             json!({"spec": {"pruned": null, "new": {"a": 1, "defaulted": true}}})
         );
+    }
+
+    #[test]
+    fn thousands_of_changed_keys_take_few_operations_and_have_the_same_effect() {
+        let keys = |value: u32| -> Value { (0..5100).map(|n| (format!("k{n}"), value)).collect() };
+        let nested = |value| json!({"status": {"map": keys(value)}});
+        let flat = |value| json!({"status": keys(value)});
+        for (object, change, path) in
+            [(nested(1), nested(2), "/status/map"), (flat(1), flat(2), "/status")]
+        {
+            let operations = guarded(&change, &object);
+            assert_eq!(
+                operations.as_array().unwrap()[2..],
+                [test(path, &keys(1)), add(path, &keys(2))]
+            );
+        }
     }
 
     #[test]

@@ -84,6 +84,20 @@ pub fn compose(earlier: &Value, later: &Value) -> Option<Value> {
     }
 }
 
+/// Takes out of the patch `earlier` each change that `later` contradicts, so that the two have the
+/// same effect in either order. A change that both make stays.
+pub(crate) fn drop_contradicted(earlier: &mut Value, later: &Value) {
+    let Value::Object(changes) = earlier else { return };
+    changes.retain(|key, change| match later.get(key) {
+        None => true,
+        Some(later_change) if change.is_object() && later_change.is_object() => {
+            drop_contradicted(change, later_change);
+            members(change).next().is_some()
+        }
+        Some(later_change) => same(change, later_change),
+    });
+}
+
 /// The smallest patch that turns `from` into `to`; `None` if they are the same. Null stands for an
 /// absent value.
 pub fn between(from: &Value, to: &Value) -> Option<Value> {

@@ -181,6 +181,16 @@ impl<'a> RawObject<'a> {
     /// The object's text as the operator caches it: without `managedFields`, and with the given
     /// `apiVersion` and `kind`, which the items of a list may lack.
     pub fn compact(&self, api_version: &str, kind: &str) -> Vec<u8> {
+        self.compact_with(api_version, kind, None)
+    }
+
+    /// Like [`Self::compact`], with one more member of `metadata`: its key and its JSON.
+    pub fn compact_with(
+        &self,
+        api_version: &str,
+        kind: &str,
+        extra: Option<(&str, &str)>,
+    ) -> Vec<u8> {
         /// Two quotes, a colon and a comma.
         const PUNCTUATION_OF_MEMBER: usize = 4;
         /// Room for the keys `apiVersion`, `kind` and `metadata`, with their punctuation.
@@ -188,7 +198,8 @@ impl<'a> RawObject<'a> {
 
         let SplitObject { body, metadata } = &self.0;
         let body = body.iter().filter(|member| member.key != "apiVersion" && member.key != "kind");
-        let metadata = metadata.iter().filter(|member| member.key != "managedFields");
+        let extra = extra.map(|(key, text)| Member { key: key.into(), text });
+        let metadata = metadata.iter().filter(|member| member.key != "managedFields").chain(&extra);
         let mut size = FRAME + api_version.len() + kind.len();
         for member in body.clone().chain(metadata.clone()) {
             size += member.key.len() + member.text.len() + PUNCTUATION_OF_MEMBER;

@@ -11,6 +11,7 @@ pub mod readiness;
 #[cfg(test)]
 mod tests;
 pub mod user_content;
+pub mod writers;
 
 use std::sync::{Arc, OnceLock};
 

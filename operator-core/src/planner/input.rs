@@ -1,14 +1,18 @@
-//! A handler's input in an object: its digest, its snapshot, and the filter result.
+//! What one handler sees of an object.
+//!
+//! A handler's *input* is the part of the object that it follows: its `field`, or else all that
+//! users write. The input's digest, when the handler last handled it, is the handler's *baseline*.
+//! The handler has a change to handle when the two differ.
 
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Cause, Expect, Handler, HandlerKind, Matcher, Previous, Rules, Run};
+use super::{Cause, Expect, Handler, HandlerKind, Previous, Rules, Run};
 use crate::{
     backoff::fingerprint,
     json::{
-        digest::{Digest, Digester},
+        digest::{Digest, DigestKey, Digester},
         patch,
     },
     object::{Object, user_content::to_value},
@@ -18,6 +22,27 @@ use crate::{
     },
     syntax::path::FieldPath,
 };
+
+/// Answers the questions about an object that need the user's types. An error says what is wrong.
+pub trait Matcher {
+    /// Whether the object decodes as the handler's type.
+    fn decodes(&mut self, handler: &Handler) -> Result<(), String>;
+    /// What the handler's `when` says.
+    fn accepts(&mut self, handler: &Handler) -> Result<bool, String>;
+    /// Why the handler would get the object with no status, although the status has data.
+    fn lost_status(&mut self, _handler: &Handler) -> Option<LostStatus> {
+        None
+    }
+}
+
+/// Why an object decodes only without its status.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LostStatus {
+    /// The status lacks a field that its type requires.
+    Incomplete,
+    /// A field that the type requires does not decode.
+    Undecodable,
+}
 
 /// The result of applying a handler's filter to an object.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,30 +66,45 @@ impl Rules {
         self.key.salted(object.uid())
     }
 
+    /// The digest of the handler's input in `object`.
     pub(super) fn input(&self, handler: &Handler, object: &Object) -> Digest {
+        if !followed(handler).is_empty() {
+            return self.input_under(&self.key, handler, object);
+        }
+        // Most handlers follow the whole object, so the object caches that digest.
+        let with_status = matches!(handler.kind, HandlerKind::Reconcile);
+        let identity = fingerprint((self.operator.as_str(), self.key.name()));
+        let (made_for, cached) = *object.digests[usize::from(with_status)]
+            .get_or_init(|| (identity, self.input_under(&self.key, handler, object)));
+        if made_for == identity { cached } else { self.input_under(&self.key, handler, object) }
+    }
+
+    /// The same digest, made with `key`.
+    pub(super) fn input_under(
+        &self,
+        key: &DigestKey,
+        handler: &Handler,
+        object: &Object,
+    ) -> Digest {
+        let digester = key.salted(object.uid());
         match followed(handler) {
-            [] => {}
-            [field] => {
-                return self.digester(object).of(object.field(field, &self.operator).as_deref());
+            [] => {
+                let with_status = matches!(handler.kind, HandlerKind::Reconcile);
+                object.digest(digester, &self.operator, with_status)
             }
+            [field] => digester.of(object.field(field, &self.operator).as_deref()),
             fields => {
                 let values: Vec<_> =
                     fields.iter().map(|field| object.field(field, &self.operator)).collect();
-                return self.digester(object).of(values
-                    .iter()
-                    .any(Option::is_some)
-                    .then(|| serde_json::json!(values))
-                    .as_ref());
+                if values.iter().all(Option::is_none) {
+                    return digester.of(None);
+                }
+                digester.of(Some(&serde_json::json!(values)))
             }
         }
-        let with_status = matches!(handler.kind, HandlerKind::Reconcile);
-        let digest = || object.digest(self.digester(object), &self.operator, with_status);
-        let identity = fingerprint((self.operator.as_str(), self.key.name()));
-        let (made_for, known) =
-            *object.digests[usize::from(with_status)].get_or_init(|| (identity, digest()));
-        if made_for == identity { known } else { digest() }
     }
 
+    /// What the record keeps of `object` for the handler's `Diff` or `Old`, if it takes either.
     pub(super) fn snapshot(&self, handler: &Handler, object: &Object) -> Option<Arc<Snapshot>> {
         if handler.previous == Previous::Nothing || !handler.kind.needs_intent() {
             return None;
@@ -100,7 +140,7 @@ impl Rules {
             return FilterResult::NotSelected;
         }
         // For an update handler, `wants_change` tests the field's value once there is a change.
-        let implied = (!handler.kind.follows_field()).then_some(&Expect::Present);
+        let implied = if handler.kind.follows_field() { None } else { Some(&Expect::Present) };
         if !handler.kind.needs_intent()
             && !self.field_is(handler, filter.new.as_ref().or(implied), object)
         {
@@ -129,8 +169,11 @@ impl Rules {
 
     fn field_is(&self, handler: &Handler, expect: Option<&Expect>, object: &Object) -> bool {
         let fields = &handler.filter.fields;
-        let Some(expect) = expect.filter(|_| !fields.is_empty()) else { return true };
-        fields.iter().any(|field| expect.holds(object.field(field, &self.operator).as_deref()))
+        let Some(expect) = expect else { return true };
+        fields.is_empty()
+            || fields
+                .iter()
+                .any(|field| expect.holds(object.field(field, &self.operator).as_deref()))
     }
 
     /// Whether the change from `baseline` to `object` passes the `old` and `new` filters.

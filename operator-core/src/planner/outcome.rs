@@ -1,25 +1,13 @@
-//! Turns an attempt's outcome into the handler's next state: done, retrying, waiting or parked.
+//! How an attempt has ended, and whether and when another attempt follows.
 
 use std::time::Duration;
 
-use super::{
-    Cause, DENIED, Errors, Handler, HandlerKind, Notice, Planner, Rules, Run, Severity, Trigger,
-};
-use crate::{
-    backoff::Backoff,
-    object::Object,
-    redact::truncated,
-    status::{Patch, set_generation},
-    stored::record::{Ending, Progress},
-    syntax::condition::check_reason,
-    time::{Time, rounded},
-};
+use super::{Cause, Errors, Handler, HandlerKind, Rules, Run, Trigger};
+use crate::{backoff::Backoff, status::Patch, time::Time};
 
+/// The most bytes of an error that go into the record or into a condition.
 pub(super) const ERROR_LIMIT: usize = 512;
-/// The reason of the Event for a handler that is parked.
-pub const GAVE_UP: &str = "HandlerGaveUp";
-/// The reason of the Event for a handler that keeps no record, and is no longer parked.
-pub const RECOVERED: &str = "HandlerRecovered";
+/// How soon a handler that has returned `Waiting` is called again, unless it names a time.
 const DEFAULT_POLL: Duration = Duration::from_secs(10);
 /// A daemon that ran this long counts as recovered, and its failure count restarts.
 const STABLE: Duration = Duration::from_secs(60);
@@ -32,12 +20,29 @@ pub struct Outcome {
     /// When a reconciler wants to run again.
     pub requeue: Option<Duration>,
     /// Changes to the object, in order: the result, then the `Edit`.
-    pub patches: Vec<Patch>,
+    pub changes: Changes,
+    /// The attempt has created, changed or deleted a child.
+    pub has_written_children: bool,
     /// The process stopped it. That says nothing about the object, so its conditions stay as they
     /// are.
     pub interrupted: bool,
     /// When it ended.
     pub ended: Time,
+}
+
+/// What a handler wants written to its object.
+#[derive(Clone, Debug, Default)]
+pub struct Changes {
+    /// The changes, in order.
+    pub patches: Vec<Patch>,
+    /// The members of the status among them that hold a secret value. Those never go into the record.
+    pub secret_members: Vec<String>,
+}
+
+impl From<Vec<Patch>> for Changes {
+    fn from(patches: Vec<Patch>) -> Self {
+        Self { patches, secret_members: Vec::new() }
+    }
 }
 
 /// Why an attempt did not succeed.
@@ -69,10 +74,16 @@ pub enum FaultKind {
     Outage(Option<Duration>),
 }
 
-enum Verdict {
+/// What follows an attempt that did not succeed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Verdict {
+    /// Another attempt after this long. The attempt counts as a failure.
     Retry(Duration),
+    /// Another attempt after this long. The attempt does not count as a failure.
     Poll(Duration),
+    /// No attempt until something changes.
     Park,
+    /// The handler counts as finished.
     Ignore,
 }
 
@@ -106,220 +117,97 @@ impl Run {
         (remaining != Some(Duration::ZERO)).then_some(wait)
     }
 
-    fn failures_at(&self, ended: Time) -> u32 {
+    /// The number of failures in a row, if this attempt fails at `ended`.
+    pub(super) fn failures_at(&self, ended: Time) -> u32 {
         let recovered = self.cause == Cause::Daemon && ended.since(self.began) >= STABLE;
         if recovered { 1 } else { self.failures.saturating_add(1) }
     }
 
-    fn verdict(&self, handler: &Handler, fault: &Fault, ended: Time, seed: &str) -> Verdict {
-        let retry = &handler.retry;
+    /// `seed` spreads the back-offs of different objects.
+    pub(super) fn verdict(
+        &self,
+        handler: &Handler,
+        fault: &Fault,
+        ended: Time,
+        seed: &str,
+    ) -> Verdict {
         let failures = self.failures_at(ended);
-        let overdue = retry.deadline.is_some_and(|deadline| ended >= self.since + deadline);
-        let limited = retry.retries.is_some() || retry.deadline.is_some();
-        let spent = retry.retries.is_some_and(|retries| failures > retries);
-        let last = match fault.kind {
-            FaultKind::Permanent => true,
-            FaultKind::Waiting(_) => false,
-            FaultKind::Temporary(_) => spent,
-            _ => {
-                spent
-                    || retry.errors == Errors::Permanent
-                    || (retry.errors == Errors::Ignore && !limited)
-            }
-        };
-        if last || overdue || self.only_chance {
+        let is_overdue = handler.retry.deadline.is_some_and(|limit| ended >= self.since + limit);
+        if is_overdue || self.only_chance || rules_out_a_retry(handler, fault, failures) {
             let never_parks = matches!(handler.kind, HandlerKind::Finally(_) | HandlerKind::Event);
-            let ignores = retry.errors == Errors::Ignore || never_parks;
+            let ignores = handler.retry.errors == Errors::Ignore || never_parks;
             return if ignores { Verdict::Ignore } else { Verdict::Park };
         }
-        let backoff = |default: Backoff| {
-            let policy = retry.backoff.map_or(default, |first| Backoff::HANDLER.starting_at(first));
-            let delay = policy.delay(failures, seed);
-            match &handler.kind {
-                HandlerKind::Timer(timer) => delay.min(timer.next_tick(ended, ended).since(ended)),
-                _ => delay,
-            }
-        };
         match fault.kind {
             FaultKind::Waiting(after) => Verdict::Poll(after.unwrap_or(DEFAULT_POLL)),
             FaultKind::Temporary(Some(after)) => Verdict::Retry(after),
             FaultKind::Refused => Verdict::Retry(Backoff::RECHECK.delay(failures, seed)),
-            FaultKind::Outage(wait) => {
-                Verdict::Retry(backoff(Backoff::REQUEST).max(wait.unwrap_or_default()))
+            FaultKind::Outage(retry_after) => {
+                let delay = policy(handler, Backoff::REQUEST).delay(failures, seed);
+                let delay = at_most_a_tick(handler, delay, ended);
+                Verdict::Retry(delay.max(retry_after.unwrap_or(Duration::ZERO)))
             }
-            _ => Verdict::Retry(backoff(Backoff::HANDLER)),
+            FaultKind::Plain | FaultKind::Temporary(None) | FaultKind::Permanent => {
+                let delay = policy(handler, Backoff::HANDLER).delay(failures, seed);
+                Verdict::Retry(at_most_a_tick(handler, delay, ended))
+            }
         }
     }
 }
 
-impl Planner<'_> {
-    /// Records the outcome of `run`, which ran on the state `seen`.
-    pub fn finished(&mut self, run: &Run, seen: &Object, mut outcome: Outcome) {
-        let handler = &self.rules.handlers[run.handler];
+/// Whether the error, or the handler's `retries` and `errors`, allow no further attempt.
+fn rules_out_a_retry(handler: &Handler, fault: &Fault, failures: u32) -> bool {
+    let retry = &handler.retry;
+    let are_retries_spent = retry.retries.is_some_and(|retries| failures > retries);
+    let has_limit = retry.retries.is_some() || retry.deadline.is_some();
+    match (fault.kind, retry.errors) {
+        (FaultKind::Permanent, _) => true,
+        (FaultKind::Waiting(_), _) => false,
+        (FaultKind::Temporary(_), _) | (_, Errors::Retry) => are_retries_spent,
+        (_, Errors::Permanent) => true,
+        // With a limit, the error is ignored only once that limit is reached.
+        (_, Errors::Ignore) => are_retries_spent || !has_limit,
+    }
+}
 
-        // A handler's own edits are not a change that it has yet to handle.
-        let after_steps = if run.cause == Cause::Daemon { None } else { self.memory.end_steps() };
-        let rebased = after_steps
-            .as_ref()
-            .map(|after| Run { input: self.rules.input(handler, after), ..run.clone() });
-        let (run, seen) = (rebased.as_ref().unwrap_or(run), after_steps.as_deref().unwrap_or(seen));
-        if let Some(fault) = &mut outcome.fault
-            && let Some(Err(why)) = fault.reason.as_deref().map(check_reason)
-        {
-            fault.reason = None;
-            self.refuse_condition(run.handler, &why);
-        }
-        if handler.kind.is_recorded() {
-            self.memory.unsaved = true;
-            self.release_brake();
-        }
-        // Only Events tell `inspect` of such a handler.
-        if outcome.fault.as_ref().is_none_or(|fault| matches!(fault.kind, FaultKind::Waiting(_)))
-            && self.memory.take_report(GAVE_UP, &handler.key)
-        {
-            self.notify(Severity::Info, RECOVERED, Some(run.handler), "no longer parked".into());
-        }
-        let told_to_stop = self.memory.daemon(run.handler) == Some(true);
-        if run.cause == Cause::Daemon {
-            self.memory.in_flight().daemons.retain(|(index, _)| *index != run.handler);
-        }
-        match &outcome.fault {
-            _ if told_to_stop => self.memory.volatile.remove(&handler.key),
-            None => {
-                self.complete(run, seen, &outcome, Ending::Succeeded);
-                if !matches!(run.cause, Cause::Reconcile | Cause::Timer | Cause::Event(_)) {
-                    self.notify(Severity::Info, "Succeeded", Some(run.handler), "succeeded".into());
-                }
-            }
-            Some(fault) => self.failed(run, seen, &outcome, fault),
-        }
-        if run.cause == Cause::Daemon {
-            self.repeat_trigger(run.handler);
-        }
-        if outcome.interrupted {
-            self.leave_conditions(handler);
-        }
-        let has_conditions =
-            !outcome.interrupted && self.outdate_conditions(run, outcome.fault.as_ref(), seen);
-        if run.cause != Cause::Daemon {
-            set_generation(&mut outcome.patches, seen.generation());
-        }
-        if has_conditions || !outcome.patches.is_empty() {
-            self.enqueue(run.handler, outcome.patches);
-        }
+/// The handler's own `backoff`, or else `default`.
+fn policy(handler: &Handler, default: Backoff) -> Backoff {
+    handler.retry.backoff.map_or(default, |first| Backoff::HANDLER.starting_at(first))
+}
+
+/// A timer's retry comes no later than its next tick would.
+fn at_most_a_tick(handler: &Handler, delay: Duration, ended: Time) -> Duration {
+    match &handler.kind {
+        HandlerKind::Timer(timer) => delay.min(timer.next_tick(ended, ended).since(ended)),
+        _ => delay,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::HandlerIndex, *};
+
+    fn verdict(errors: Errors, retries: Option<u32>, failures: u32, kind: FaultKind) -> Verdict {
+        let mut handler = Handler::new("f", HandlerKind::Create, None);
+        handler.retry.errors = errors;
+        handler.retry.retries = retries;
+        let run = Run::unplanned(HandlerIndex(0), Cause::Create, Time(0), None);
+        let run = Run { failures, only_chance: false, ..run };
+        run.verdict(&handler, &Fault { kind, message: String::new(), reason: None }, Time(0), "")
     }
 
-    fn complete(&mut self, run: &Run, seen: &Object, outcome: &Outcome, ending: Ending) {
-        let handler = &self.rules.handlers[run.handler];
-        self.require_finally(handler, ending, run.since);
-        if matches!(run.cause, Cause::Unmatched | Cause::Resume | Cause::Finally | Cause::Event(_))
-        {
-            return self.memory.entries(handler).remove(&handler.key);
-        }
-        let entry = self.memory.entry(handler);
-        entry.open = None;
-        match &handler.kind {
-            HandlerKind::Update | HandlerKind::Field | HandlerKind::Reconcile => {
-                entry.digest = Some(run.input);
-                entry.old = self.rules.snapshot(handler, seen);
-                entry.wake = outcome.requeue.map(|after| outcome.ended + after);
-            }
-            HandlerKind::Timer(timer) => {
-                entry.done = true;
-                entry.wake = Some(timer.next_tick(entry.wake.unwrap_or(run.began), outcome.ended));
-            }
-            _ => entry.done = true,
-        }
+    #[test]
+    fn an_error_is_retried_until_the_retries_are_spent_and_waiting_spends_none() {
+        assert!(matches!(verdict(Errors::Retry, Some(1), 0, FaultKind::Plain), Verdict::Retry(_)));
+        assert_eq!(verdict(Errors::Retry, Some(1), 1, FaultKind::Plain), Verdict::Park);
+        let waiting = FaultKind::Waiting(None);
+        assert_eq!(verdict(Errors::Retry, Some(1), 1, waiting), Verdict::Poll(DEFAULT_POLL));
     }
 
-    fn failed(&mut self, run: &Run, seen: &Object, outcome: &Outcome, fault: &Fault) {
-        let handler = &self.rules.handlers[run.handler];
-        let error = truncated(&fault.message, ERROR_LIMIT);
-        let is_new = run.last_error.as_ref() != Some(&error);
-        let (failures, message) = (run.failures_at(outcome.ended), &fault.message);
-        let mut verdict = run.verdict(handler, fault, outcome.ended, seen.uid());
-        // A `finally` function that keeps failing must not block the deletion forever.
-        let blocks_deletion = run.cause == Cause::Finally && seen.is_deleting();
-        if blocks_deletion && failures >= 3 && matches!(verdict, Verdict::Retry(_)) {
-            verdict = Verdict::Ignore;
-        }
-        let mut say =
-            |severity, reason, text| self.notify(severity, reason, Some(run.handler), text);
-        let mut progress = Progress {
-            failures,
-            error: Some(error),
-            reason: fault.reason.clone(),
-            ..Progress::default()
-        };
-        match verdict {
-            Verdict::Ignore => {
-                say(
-                    Severity::Warning,
-                    "HandlerFailed",
-                    format!("failed, and is not tried again: {message}"),
-                );
-                return self.complete(run, seen, outcome, Ending::Failed);
-            }
-            Verdict::Poll(after) => {
-                if is_new {
-                    say(Severity::Info, "Waiting", format!("waiting: {message}"));
-                }
-                progress.failures = run.failures;
-                progress.waiting = true;
-                progress.poll = Some(outcome.ended + after);
-            }
-            Verdict::Retry(after) => {
-                if fault.kind != FaultKind::Refused {
-                    let detail = Some(format!("attempt {failures}, next in {}", rounded(after)));
-                    let (severity, reason) = (Severity::Warning, "HandlerFailed");
-                    let handler = Some(handler.key.clone());
-                    let message = format!("failed: {message}");
-                    self.notices.push(Notice { severity, reason, handler, message, detail });
-                } else if is_new {
-                    say(
-                        Severity::Warning,
-                        DENIED,
-                        format!("{message}; waiting for the object to change"),
-                    );
-                }
-                progress.next = Some(outcome.ended + after);
-            }
-            Verdict::Park => {
-                let sequel = match run.cause {
-                    _ if run.only_chance => "the object is gone, so it is not tried again",
-                    Cause::Delete => {
-                        "the object is kept until it changes or its finalizer is removed"
-                    }
-                    _ => "parked until its input changes",
-                };
-                say(Severity::Error, GAVE_UP, format!("failed for good: {message}; {sequel}"));
-                self.require_finally(handler, Ending::Failed, run.since);
-                progress.parked = true;
-                if !handler.kind.is_recorded() {
-                    self.memory.first_report(GAVE_UP, &handler.key);
-                }
-            }
-        }
-        let open = self.memory.open(handler);
-        progress.steps = std::mem::take(&mut open.steps);
-        let Run { input, since, first, ending, .. } = *run;
-        *open = Progress {
-            input: Some(input),
-            since: Some(since),
-            first,
-            key: run.key.clone(),
-            ending,
-            ..progress
-        };
-    }
-
-    /// `began` is when the handler did. It gives the `finally` function the same idempotency key
-    /// after a crash.
-    pub(super) fn require_finally(&mut self, handler: &Handler, ending: Ending, began: Time) {
-        if let Some(finally) = self.rules.finally_of(handler) {
-            self.memory.unsaved = true;
-            *self.memory.open(finally) =
-                Progress { ending: Some(ending), first: Some(began), ..Progress::default() };
-        }
+    #[test]
+    fn an_ignored_error_is_retried_only_if_there_is_a_limit() {
+        assert_eq!(verdict(Errors::Ignore, None, 0, FaultKind::Plain), Verdict::Ignore);
+        assert!(matches!(verdict(Errors::Ignore, Some(1), 0, FaultKind::Plain), Verdict::Retry(_)));
+        assert_eq!(verdict(Errors::Ignore, Some(1), 1, FaultKind::Plain), Verdict::Ignore);
     }
 }

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Handler, HandlerKind, Matcher, Planner, Step, condition, input::FilterResult};
-use crate::{object::Object, stored::record::Progress, time::Time};
+use super::{
+    Handler, HandlerKind, Matcher, Notice, Planner, Reason, conditions, input::FilterResult,
+};
+use crate::{json::patch, stored::record::Progress, time::Time};
 
 /// One handler's state for one object, according to the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -53,6 +55,8 @@ pub struct Trouble {
     pub failing: bool,
     /// A handler has failed for good.
     pub parked: bool,
+    /// The API server has pruned or rejected a result, or a rival keeps undoing it.
+    pub unstored: bool,
     /// No handler can run until a person acts.
     pub held: bool,
     /// It has the pause annotation.
@@ -67,10 +71,10 @@ impl State {
     /// The state of an unrecorded handler, derived from the reason of its status condition.
     pub fn of_condition(reason: &str) -> Self {
         match reason {
-            condition::FAILED => Self::Parked,
-            condition::RETRYING => Self::Retrying,
-            condition::WAITING => Self::Waiting,
-            condition::SUCCEEDED => Self::Idle,
+            conditions::FAILED => Self::Parked,
+            conditions::RETRYING => Self::Retrying,
+            conditions::WAITING => Self::Waiting,
+            conditions::SUCCEEDED => Self::Idle,
             // A handler's own reason does not say what follows.
             _ => Self::Unrecorded,
         }
@@ -78,50 +82,57 @@ impl State {
 }
 
 impl Planner<'_> {
-    /// What is wrong with `object`, once [`plan`](Self::plan) has said to wait.
-    pub fn trouble(&self, object: &Object) -> Trouble {
-        let memory = &*self.memory;
-        let entries = || memory.record.entries.iter().chain(memory.volatile.iter());
-        let open = || entries().filter_map(|(_, entry)| entry.open.as_deref());
-        let retrying = open().any(|open| open.error.is_some() && !open.waiting && !open.parked);
-        let paused = object.is_paused_for(&self.rules.operator);
-        Trouble {
-            failing: !paused && (memory.has_failed_write() || retrying),
-            parked: !paused && open().any(|open| open.parked),
-            held: memory.is_held(),
+    /// What is wrong with the object, once [`plan`](Self::plan) has said to wait. The caller sets
+    /// `limited`, which it knows from that step.
+    pub fn trouble(&self) -> Trouble {
+        let paused = self.is_paused();
+        let mut trouble = Trouble {
+            failing: !paused && self.memory.outbox.has_failed_write(),
+            unstored: !self.memory.outbox.shelf().is_empty(),
+            held: self.memory.notices.holds().next().is_some(),
             paused,
-            limited: memory.is_put_off,
-            awaits_finalizer: object.is_deleting() && self.rules.has_finalizer(object),
+            awaits_finalizer: self.object.is_deleting() && self.has_finalizer(),
+            ..Trouble::default()
+        };
+        if !paused {
+            // The record may also have the entries of handlers that only another release has.
+            for open in self
+                .rules
+                .handlers
+                .iter()
+                .filter_map(|handler| self.memory.handlers.progress(handler))
+            {
+                trouble.parked |= open.parked;
+                trouble.failing |= open.error.is_some() && !open.waiting && !open.parked;
+            }
         }
+        trouble
     }
 
     /// Each handler's state for an object, for a planner with a new `Memory`. A hold on the whole
-    /// object is reported in the notices.
-    pub fn explain(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Vec<HandlerStatus> {
-        if !self.observe(object) {
+    /// object, and a result that waits in the record, are reported in the notices.
+    pub fn explain(&mut self, matcher: &mut dyn Matcher) -> Vec<HandlerStatus> {
+        if !self.read_object() {
             return Vec::new();
         }
-        match self.adopt_from_kopf(object, matcher) {
-            Some(Step::Write(write)) => {
-                return self.explain(&object.patched(&write.patch), matcher);
-            }
-            Some(_) => return Vec::new(),
-            None => {}
+        if let Some(adoption) = self.adopt_from_kopf(matcher) {
+            let Some(write) = adoption.first_write else { return Vec::new() };
+            let adopted = self.object.patched(&write.patch);
+            return self.for_state(&adopted).explain(matcher);
         }
-        let due = self.evaluate(object, matcher).ready;
+        self.explain_unstored_results();
+        let due = self.evaluate(matcher);
         let mut statuses = Vec::new();
         for (index, handler) in self.rules.indexed() {
-            let is_due = due.iter().any(|(due, _)| *due == index);
             let is_implicit = matches!(handler.kind, HandlerKind::Finally(_) | HandlerKind::Sweep);
-            if is_implicit && self.memory.known(handler).is_none() {
+            if is_implicit && self.memory.handlers.get(handler).is_none() {
                 continue;
             }
-            let state = self.state_of(handler, is_due, object, matcher);
             let Progress { failures, error, next, .. } =
-                self.memory.progress(handler).cloned().unwrap_or_default();
+                self.memory.handlers.progress(handler).cloned().unwrap_or_default();
             statuses.push(HandlerStatus {
                 handler: handler.key.clone(),
-                state,
+                state: self.state_of(handler, due.is_ready(index), matcher),
                 failures,
                 error,
                 next,
@@ -130,13 +141,20 @@ impl Planner<'_> {
         statuses
     }
 
-    fn state_of(
-        &self,
-        handler: &Handler,
-        is_due: bool,
-        object: &Object,
-        matcher: &mut dyn Matcher,
-    ) -> State {
+    fn explain_unstored_results(&mut self) {
+        for shelved in self.memory.outbox.shelf() {
+            let members: Vec<_> = patch::members(&shelved.status).map(|(key, _)| &**key).collect();
+            let message = format!(
+                "the result of {} is not in the status yet: {}; is the CRD up to date?",
+                shelved.key,
+                members.join(", ")
+            );
+            self.notices.push(Notice::new(Reason::ResultNotWritten, None, message));
+        }
+    }
+
+    fn state_of(&self, handler: &Handler, is_due: bool, matcher: &mut dyn Matcher) -> State {
+        let object = self.object;
         let filter_result = self.rules.filter_result(handler, object, matcher);
         let filtered_out =
             matches!(filter_result, FilterResult::NotSelected | FilterResult::NotMatched);
@@ -144,19 +162,19 @@ impl Planner<'_> {
         let runs_unmatched = matches!(kind, HandlerKind::Delete { unmatched: true, .. });
         let overtaken = object.is_deleting()
             && matches!(kind, HandlerKind::Create | HandlerKind::Update | HandlerKind::Field);
-        match self.memory.progress(handler) {
-            _ if self.memory.known(handler).is_some_and(|entry| entry.done) => State::Done,
+        match self.memory.handlers.progress(handler) {
+            _ if self.memory.handlers.is_done(handler) => State::Done,
             _ if filtered_out && !is_due && !runs_unmatched => State::Unmatched,
             _ if !handler.kind.is_recorded() => State::Unrecorded,
             _ if overtaken => State::Idle,
             Some(open) if open.parked => State::Parked,
             Some(open) if open.waiting => State::Waiting,
             Some(open) if open.error.is_some() => State::Retrying,
-            _ if is_due && object.is_paused_for(&self.rules.operator) => State::Held,
+            _ if is_due && self.is_paused() => State::Held,
             _ if is_due => State::Due,
             Some(_) => State::Held,
             None if matches!(handler.kind, HandlerKind::Create) => State::Held,
-            None if object.is_deleting() && self.rules.has_finalizer(object) => State::Held,
+            None if object.is_deleting() && self.has_finalizer() => State::Held,
             None => State::Idle,
         }
     }

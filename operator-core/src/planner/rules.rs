@@ -77,6 +77,7 @@ impl HandlerKind {
         }
     }
 
+    /// Handlers that are due together start in the order of this number.
     fn phase(&self) -> u8 {
         match self {
             Self::Finally(_) => 0,
@@ -106,6 +107,16 @@ impl HandlerKind {
     /// Whether the object has not reached its spec while the handler has work.
     pub(super) fn converges(&self) -> bool {
         self.follows_field() || matches!(self, Self::Create | Self::Resume)
+    }
+
+    /// Whether an edit or a deletion can end the handler's change before the handler has finished.
+    pub(super) fn can_be_overtaken(&self) -> bool {
+        matches!(self, Self::Create | Self::Update | Self::Field)
+    }
+
+    /// Whether a write by another handler can make the handler run again, and so close a loop.
+    pub(super) fn can_loop(&self) -> bool {
+        self.follows_field() || matches!(self, Self::Event)
     }
 
     /// Whether `field` names the handler's input, rather than something that must be there.
@@ -200,7 +211,7 @@ pub struct Retry {
     pub errors: Errors,
 }
 
-/// What may put a run off.
+/// What may make a handler that is due wait.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
     /// The most calls at once.
@@ -239,14 +250,18 @@ pub struct Handler {
     pub configured_selectors: Option<Arc<Selectors>>,
     /// How it is retried.
     pub retry: Retry,
-    /// What may put a run off.
+    /// What may make it wait although it is due.
     pub limits: Limits,
     /// How much of the previous state is stored for it.
     pub previous: Previous,
     /// The type of the status condition that it sets.
     pub condition: Option<String>,
-    /// The types that its code passes to `Edit::condition` as literals.
-    pub edited_conditions: &'static [&'static str],
+    /// Whether it takes `Children`, so that a change of a child wakes it while it is unfinished.
+    pub has_children: bool,
+    /// Whether it takes `Refs`.
+    pub has_references: bool,
+    /// For a reconciler: it also runs while a deletion waits for a delete handler.
+    pub while_deleting: bool,
     /// Whether it has a `finally`.
     pub has_finally: bool,
     /// The caller's own number for it.
@@ -272,9 +287,23 @@ impl Handler {
             limits: Limits::default(),
             previous: Previous::Nothing,
             condition: None,
-            edited_conditions: &[],
+            has_children: false,
+            has_references: false,
+            while_deleting: false,
             has_finally: false,
             tag: 0,
+        }
+    }
+
+    /// Whether a change of the status can be a change of the handler's input.
+    pub(super) fn follows_status(&self) -> bool {
+        let fields = &self.filter.fields;
+        let names_status =
+            fields.iter().any(|field| field.keys().first().is_some_and(|key| key == "status"));
+        match self.kind {
+            HandlerKind::Reconcile => fields.is_empty() || names_status,
+            HandlerKind::Update | HandlerKind::Field => names_status,
+            _ => false,
         }
     }
 
@@ -310,6 +339,8 @@ impl Index<HandlerIndex> for Vec<Handler> {
 pub struct Rules {
     /// The operator's name.
     pub operator: OperatorName,
+    /// The resource as a command takes it, such as `databases.example.com`.
+    pub resource: String,
     /// The handlers in the order in which they start.
     pub handlers: Vec<Handler>,
     /// Names and keys of handlers that were removed on purpose.
@@ -330,6 +361,11 @@ pub struct Rules {
     pub status_schema: Option<Value>,
     /// Whether a CRD defines the resource, so that the server stores zeros like any other value.
     pub is_custom: bool,
+    /// The finalizers of an earlier operator, which this operator takes over.
+    pub inherited_finalizers: Vec<String>,
+    /// Gives an id that differs from one build of the operator to the next. It may be costly, and
+    /// is called only for a parked handler.
+    pub binary: fn() -> &'static str,
 }
 
 impl Rules {
@@ -340,6 +376,7 @@ impl Rules {
         handlers.sort_by_key(|handler| handler.kind.phase());
         Self {
             operator,
+            resource: String::new(),
             handlers,
             retired: Vec::new(),
             key: DigestKey::default(),
@@ -350,6 +387,8 @@ impl Rules {
             kstatus: false,
             status_schema: None,
             is_custom: false,
+            inherited_finalizers: Vec::new(),
+            binary: || "",
         }
     }
 
@@ -365,8 +404,35 @@ impl Rules {
         self.handlers.iter().filter(move |handler| wanted(&handler.kind))
     }
 
-    pub(super) fn sweeps(&self) -> impl Iterator<Item = &Handler> {
-        self.of_kind(|kind| matches!(kind, HandlerKind::Sweep))
+    /// Whether the SDK keeps any condition of the resource's objects.
+    pub(super) fn has_conditions(&self) -> bool {
+        self.kstatus || self.handlers.iter().any(|handler| handler.condition.is_some())
+    }
+
+    /// Whether there is any handler other than event handlers.
+    pub fn acts(&self) -> bool {
+        self.handlers.iter().any(|handler| !matches!(handler.kind, HandlerKind::Event))
+    }
+
+    /// Whether `object` is one to take over from an earlier operator. Any other object of the kind
+    /// may still be that operator's, or another installation's.
+    pub(super) fn takes_over(&self, object: &Object) -> bool {
+        let mut acting = self.of_kind(|kind| {
+            !matches!(kind, HandlerKind::Event | HandlerKind::Finally(_) | HandlerKind::Sweep)
+        });
+        // A delete handler's own edit may remove the label that it matched.
+        acting.any(|handler| handler.filter.selects(object))
+            || (object.is_deleting() && object.annotation(self.operator.record()).is_some())
+    }
+
+    /// The operator's own handler for children, if any handler takes `Children`.
+    pub(super) fn sweep(&self) -> Option<&Handler> {
+        self.of_kind(|kind| matches!(kind, HandlerKind::Sweep)).next()
+    }
+
+    /// The index of the handler with this key.
+    pub fn index_of(&self, key: &str) -> Option<HandlerIndex> {
+        self.indexed().find(|(_, handler)| *handler.key == *key).map(|(index, _)| index)
     }
 
     pub(super) fn by_key(&self, key: &str) -> Option<&Handler> {

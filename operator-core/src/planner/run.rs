@@ -1,26 +1,20 @@
-//! One attempt of one handler: its inputs, and the steps that it finishes.
+//! One attempt of one handler: why it runs, and what it is told.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{HandlerIndex, HandlerKind, Planner, Rules, Step, Trigger, state::LoopDetector};
+use super::{HandlerIndex, Rules, Trigger};
 use crate::{
-    json::{
-        self,
-        digest::{Digest, DigestKey},
-    },
-    object::Object,
-    status::{Patch, set_generation},
-    stored::{
-        diff::Snapshot,
-        record::{Ending, RECORD_LIMIT},
-    },
+    json::digest::{Digest, DigestKey},
+    stored::{diff::Snapshot, record::Ending},
     time::Time,
 };
 
-const STEP_LIMIT: usize = 2 * 1024;
-const STEPS_LIMIT: usize = 16 * 1024;
+/// The most bytes that one step, or one member of an unstored result, may take in the record.
+pub(super) const STEP_LIMIT: usize = 2 * 1024;
+/// The most bytes that one handler's steps, or all unstored results, may take in the record.
+pub(super) const STEPS_LIMIT: usize = 16 * 1024;
 
 /// Why a handler is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -95,8 +89,11 @@ pub struct Run {
     pub(super) first: Option<Time>,
     /// The handler's key then, if that was another.
     pub(super) key: Option<String>,
+    /// The digest of the handler's input in the state that it is called with.
     pub(super) input: Digest,
+    /// The digest of the input that the handler has last handled.
     pub(super) baseline: Option<Digest>,
+    /// When this attempt began.
     pub(super) began: Time,
     /// The object is gone, so there is nowhere to keep the state of a retry.
     pub(super) only_chance: bool,
@@ -159,127 +156,13 @@ impl Run {
 
     /// The same for every attempt at one change, across restarts, and for no other change.
     pub fn idempotency_key(&self, rules: &Rules, uid: &str) -> String {
-        let round = (!matches!(self.cause, Cause::Create | Cause::Delete))
-            .then_some(self.first.unwrap_or(self.since).0);
+        // An object is created once and deleted once. Any other change is told apart by its time.
+        let round = match self.cause {
+            Cause::Create | Cause::Delete => None,
+            _ => Some(self.first.unwrap_or(self.since).0),
+        };
         let key = self.key.as_deref().unwrap_or(&rules.handlers[self.handler].key);
         let change = serde_json::json!([rules.operator.as_str(), key, round]);
         DigestKey::default().salted(uid).of(Some(&change)).to_hex()
-    }
-}
-
-impl Planner<'_> {
-    /// Marks a handler's change as begun.
-    pub(super) fn begin(&mut self, index: HandlerIndex, object: &Object) -> Digest {
-        let handler = &self.rules.handlers[index];
-        let input = self.rules.input(handler, object);
-        if handler.kind.is_recorded() {
-            self.memory.kept = true;
-            // Makes memory take precedence over any record that an earlier process wrote.
-            self.memory.record.seq = self.memory.record.seq.max(self.now.0);
-        }
-        if handler.kind.needs_intent() {
-            self.stamp_version();
-        }
-        if handler.has_finally {
-            self.memory.entry(handler).selectors.clone_from(&handler.configured_selectors);
-        }
-        let open = self.memory.open(handler);
-        open.input = Some(input);
-        // If the deadline passed before any attempt ended, the operator was late: restart the
-        // deadline.
-        let is_overdue =
-            |since: Time| handler.retry.deadline.is_some_and(|limit| since + limit <= self.now);
-        let late = open.since.take_if(|since| open.error.is_none() && is_overdue(*since));
-        open.first = open.first.or(late);
-        open.since.get_or_insert(self.now);
-        input
-    }
-
-    pub(super) fn start(&mut self, index: HandlerIndex, cause: Cause, object: &Object) -> Step {
-        let handler = &self.rules.handlers[index];
-        let trigger = self.take_trigger(index, cause);
-        if let Some(in_flight) = &mut self.memory.in_flight {
-            in_flight.debounces.retain(|debounce| debounce.handler != index);
-        }
-        let input = self.begin(index, object);
-        let now = self.now;
-        let entry = self.memory.entry(handler);
-        let open = entry.open.as_deref().cloned().unwrap_or_default();
-        let waited = entry.wake.or(open.next).or(open.poll).is_some();
-        let since = open.since.unwrap_or(now);
-        let remaining = handler.retry.deadline.map(|deadline| (since + deadline).since(now));
-        let run = Run {
-            handler: index,
-            cause,
-            trigger,
-            failures: open.failures,
-            since,
-            first: open.first,
-            key: open.key,
-            old: entry.old.clone(),
-            last_error: open.error,
-            steps: open.steps,
-            ending: open.ending,
-            time_limit: handler.retry.timeout.into_iter().chain(remaining).min(),
-            input,
-            baseline: entry.digest,
-            copied_from: self.memory.record.copied_from.clone(),
-            began: now,
-            only_chance: self.memory.gone,
-        };
-        if waited && (cause == Cause::Timer || !self.memory.loops.is_slowed()) {
-            // A scheduled wake-up counts as an external cause, unless loop detection imposed the
-            // wait.
-            self.memory.loops = LoopDetector::default();
-        }
-        self.memory.last_run = Some(index);
-        if matches!(handler.kind, HandlerKind::Daemon { .. }) {
-            self.memory.in_flight().daemons.push((index, false));
-            return Step::StartDaemon(run);
-        }
-        Step::Run(run)
-    }
-
-    /// Queues the edits that a running handler has made up to a finished step. They are written
-    /// before it.
-    pub fn step_edited(&mut self, run: &Run, seen: &Object, mut patches: Vec<Patch>) {
-        set_generation(&mut patches, seen.generation());
-        if !patches.is_empty()
-            && let Some(pending) = self.enqueue(run.handler, patches)
-        {
-            pending.is_for_step = true;
-            // A handler with many steps is not a loop.
-            pending.counted = true;
-        }
-    }
-
-    /// Notes a finished step of a running handler. [`checkpoint`](Self::checkpoint) stores it.
-    pub fn step_finished(
-        &mut self,
-        run: &Run,
-        object: &Object,
-        id: &str,
-        result: Value,
-    ) -> Result<(), StepError> {
-        let size = |id: &str, result: &Value| id.len() + result.to_string().len() + 4;
-        if size(id, &result) > STEP_LIMIT {
-            return Err(StepError::Large(size(id, &result)));
-        }
-        if !json::is_safe_in_a_record(&result.to_string()) {
-            return Err(StepError::Unreadable);
-        }
-        self.release_brake();
-        let handler = &self.rules.handlers[run.handler];
-        let mut record = self.memory.record.clone();
-        let steps = &mut record.entries.entry(&handler.key).open.get_or_insert_default().steps;
-        steps.insert(id.into(), result);
-        let total: usize = steps.iter().map(|(id, result)| size(id, result)).sum();
-        if total > STEPS_LIMIT
-            || record.encode_within_limit(object.uid(), record.seq).len() > RECORD_LIMIT
-        {
-            return Err(StepError::Many);
-        }
-        *self.memory.record = record;
-        Ok(())
     }
 }

@@ -1,6 +1,8 @@
-//! Why a run came.
+//! What wakes a handler, and what the handler is told about that.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
+
+use super::HandlerIndex;
 
 /// What led to an attempt. If several things happened since the last one, it is one of them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -66,4 +68,30 @@ impl fmt::Display for Trigger {
             Self::Retry => out.write_str("retry"),
         }
     }
+}
+
+/// A change of something that an object's handlers have read or made.
+#[derive(Clone, Debug)]
+pub enum Wake {
+    /// This handler has read the changed object through `Refs` or `watches(..)`, or a source has
+    /// woken it.
+    Reader(HandlerIndex, Arc<Trigger>),
+    /// One of the object's children has changed.
+    Child {
+        /// Who has changed it.
+        author: Author,
+        /// Which child it is.
+        trigger: Arc<Trigger>,
+    },
+}
+
+/// Who has changed a child.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Author {
+    /// This handler of the child's parent.
+    Handler(HandlerIndex),
+    /// None of the parent's handlers.
+    Other,
+    /// It cannot be told any more, as when a wake is repeated.
+    Unknown,
 }

@@ -12,10 +12,11 @@ use crate::{json::patch, redact::truncated, syntax::condition};
 
 /// The longest message that the schema of Kubernetes' own `Condition` allows.
 const MESSAGE_LIMIT: usize = 32_768;
-const TRANSITION_TIME: &str = "lastTransitionTime";
+/// The key of the time at which a condition's status last changed.
+pub(crate) const TRANSITION_TIME: &str = "lastTransitionTime";
 
 /// What a condition should say. Its time is added when it is written.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Condition {
     /// The condition's `type`, such as `Ready`.
     pub kind: String,
@@ -37,16 +38,27 @@ impl Condition {
         condition::check_reason(&self.reason)
     }
 
-    /// The condition as an item of `status.conditions` that has changed just now.
-    pub(super) fn to_json(&self, target: &Target<'_>) -> Value {
-        let status = match self.status {
+    /// Whether `stored` has this status, reason and message, for whatever generation.
+    pub(crate) fn says_the_same_as(&self, stored: &Value) -> bool {
+        // A built-in kind does not store an empty message.
+        stored["status"] == self.status_text()
+            && stored["reason"] == self.reason
+            && stored["message"].as_str().unwrap_or("") == self.message
+    }
+
+    fn status_text(&self) -> &'static str {
+        match self.status {
             Some(true) => "True",
             Some(false) => "False",
             None => "Unknown",
-        };
+        }
+    }
+
+    /// The condition as an item of `status.conditions` that has changed just now.
+    pub(super) fn to_json(&self, target: &Target<'_>) -> Value {
         let mut condition = json!({
             "type": self.kind,
-            "status": status,
+            "status": self.status_text(),
             "reason": self.reason,
             "message": truncated(&self.message, MESSAGE_LIMIT),
             OBSERVED_GENERATION: target.observed_generation(self.generation.or(target.generation)),
@@ -100,32 +112,13 @@ pub(super) fn remove(status: &mut Value, kind: &str) {
     }
 }
 
-/// Replaces the conditions with a handler's `list`. A condition that the SDK maintains stays,
-/// unless `list` has one of the same type.
-pub(super) fn replace_all(status: &mut Value, list: &[Value], target: &Target<'_>) {
-    // If the SDK maintains conditions, the status type has a `conditions` field for them. A handler
-    // that returns that field empty has only left it at its default, and means to erase nothing.
-    if list.is_empty() && !target.kept.is_empty() {
-        return;
+/// Sets each condition of a result's `list`.
+pub(super) fn set_all(status: &mut Value, list: &[Value], target: &Target<'_>) {
+    // A status type with a plain `Vec` of conditions does not decode without the list.
+    if status[CONDITIONS].is_null() {
+        set_member(status, CONDITIONS, json!([]));
     }
-    let mut new_list = list.to_vec();
-    for condition in conditions_in(status) {
-        let is_the_sdks = target.kept.iter().any(|kind| condition["type"] == *kind);
-        if is_the_sdks && !list.iter().any(|listed| is_same_type(listed, condition)) {
-            new_list.push(condition.clone());
-        }
+    for condition in list {
+        set(status, condition.clone(), target);
     }
-    set_member(status, CONDITIONS, Value::Array(new_list));
-}
-
-/// The merge patch `change` without the times of its conditions. Two tries of the same write differ
-/// in those times, and compare equal without them.
-pub(crate) fn without_times(change: &Value) -> Value {
-    let mut change = change.clone();
-    if let Some(Value::Array(list)) = change.pointer_mut("/status/conditions") {
-        for condition in list {
-            set_member(condition, TRANSITION_TIME, Value::Null);
-        }
-    }
-    change
 }

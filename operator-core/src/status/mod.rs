@@ -9,12 +9,16 @@
 //! beside those of the new variant. So a [`StatusPatch`] says what is meant, and not what to send.
 
 pub mod conditions;
+mod ownership;
 mod variants;
+
+use std::borrow::Cow;
 
 use serde_json::{Map, Value};
 
 pub use self::{
     conditions::Condition,
+    ownership::OwnedResult,
     variants::{Variant, variants_in},
 };
 use crate::{json::patch, time::Time};
@@ -35,9 +39,9 @@ pub enum Patch {
 
 /// One change of `.status`.
 ///
-/// A handler's result is normally merged into the status: see [`Self::merging`]. If the handler has
-/// the option `replace`, each field of its result replaces the stored field whole: see
-/// [`Self::replacing_all`].
+/// The result of a reconciler or a timer is an [`OwnedResult`]. Any other result is merged into the
+/// status: see [`Self::merging`]. The option `replace` chooses otherwise: with `replace = false`
+/// any result is merged, and with `replace` see [`Self::replacing_all`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum StatusPatch {
     /// A merge patch, and the places in it that are Rust enums.
@@ -47,11 +51,9 @@ pub enum StatusPatch {
     Displace(Vec<String>),
     /// Replaces the field with this key whole. A null removes the field.
     Replace(String, Value),
-    /// The conditions of a merged result. They replace the stored list, except for the conditions
-    /// that the SDK maintains.
-    ReplaceConditions(Vec<Value>),
-    /// The conditions of a result under `replace`. Each replaces only the condition of its own
-    /// type.
+    /// All that a reconciler or a timer has to say.
+    Own(OwnedResult),
+    /// The conditions of a result. Each replaces only the condition of its own type.
     MergeConditions(Vec<Value>),
     /// Sets one condition.
     SetCondition(Condition),
@@ -68,9 +70,11 @@ pub struct Target<'a> {
     pub stored: Option<&'a Value>,
     /// The status's schema, if the operator has the CRD.
     pub schema: Option<&'a Value>,
-    /// The types of the conditions that the SDK maintains, such as `Ready`. A handler's own list of
-    /// conditions does not erase these.
-    pub kept: &'a [&'a str],
+    /// The field set of the status fields that the author's earlier results have set. See
+    /// [`OwnedResult`].
+    pub owned: Option<&'a Value>,
+    /// `observedGeneration` is the SDK's, and no result removes it.
+    pub has_kstatus: bool,
     /// The object's `metadata.generation`.
     pub generation: Option<i64>,
     /// The write of the status will itself raise the generation. That is so for a CRD without a
@@ -97,17 +101,17 @@ impl StatusPatch {
     /// `None` in Rust, leaves the stored field alone.
     pub fn merging(mut result: Value, variants: Vec<Variant>) -> impl Iterator<Item = Self> {
         patch::drop_nulls(&mut result);
-        let conditions = take_conditions(&mut result).map(Self::ReplaceConditions);
+        let conditions = take_conditions(&mut result).map(Self::MergeConditions);
         let has_other_fields = patch::members(&result).next().is_some();
         let merge = if has_other_fields { Some(Self::Merge(result, variants)) } else { None };
         merge.into_iter().chain(conditions)
     }
 
     /// Moves the conditions of a [`Self::Merge`] into a patch of their own. Inside the merge patch,
-    /// their list would erase the conditions that the SDK maintains.
+    /// their list would erase other writers' conditions.
     pub(crate) fn split_off_conditions(&mut self) -> Option<Self> {
         let Self::Merge(change, _) = self else { return None };
-        take_conditions(change).map(Self::ReplaceConditions)
+        take_conditions(change).map(Self::MergeConditions)
     }
 
     /// The patches for the result of a handler with the option `replace`.
@@ -143,12 +147,8 @@ impl StatusPatch {
                 variants::displace(status, &change, &[], target.schema);
             }
             Self::Replace(key, value) => set_member(status, key, value.clone()),
-            Self::ReplaceConditions(list) => conditions::replace_all(status, list, target),
-            Self::MergeConditions(list) => {
-                for condition in list {
-                    conditions::set(status, condition.clone(), target);
-                }
-            }
+            Self::Own(result) => result.apply(status, target),
+            Self::MergeConditions(list) => conditions::set_all(status, list, target),
             Self::SetCondition(condition) => {
                 conditions::set(status, condition.to_json(target), target);
             }
@@ -164,11 +164,63 @@ impl StatusPatch {
     pub(crate) fn supersedes(&self, earlier: &Self) -> bool {
         match (self, earlier) {
             (Self::Replace(key, _), Self::Replace(earlier_key, _)) => key == earlier_key,
-            // An empty list may leave the stored conditions alone.
-            (Self::ReplaceConditions(list), Self::ReplaceConditions(_)) => !list.is_empty(),
+            (Self::Own(result), Self::Own(earlier)) => result.key == earlier.key,
+            (Self::MergeConditions(list), Self::MergeConditions(earlier)) => {
+                earlier.iter().all(|old| list.iter().any(|new| new["type"] == old["type"]))
+            }
             (Self::Displace(keys), Self::Displace(earlier_keys)) => keys == earlier_keys,
             _ => self.condition_type().is_some_and(|kind| earlier.condition_type() == Some(kind)),
         }
+    }
+
+    /// Takes the changes that this patch contradicts out of `earlier`, a merge patch for the status.
+    pub(crate) fn overrule(&self, earlier: &mut Value) {
+        match self {
+            Self::Merge(change, _) | Self::Own(OwnedResult { fields: change, .. }) => {
+                patch::drop_contradicted(earlier, change);
+            }
+            Self::Replace(key, value) if !patch::same(&earlier[key], value) => {
+                set_member(earlier, key, Value::Null);
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether this patch leaves nothing of the effect of `earlier`, a patch of another handler's.
+    pub(crate) fn makes_pointless(&self, earlier: &Self) -> bool {
+        let Self::Replace(key, value) = earlier else {
+            return self.is_for_conditions() && self.supersedes(earlier);
+        };
+        // Two maps are merged, so both count.
+        let is_replaced = |new: &Value| {
+            matches!(self, Self::Replace(..)) || !new.is_object() || !value.is_object()
+        };
+        self.members().iter().any(|(member, new)| member == key && is_replaced(new))
+    }
+
+    /// The merge patch in this patch, if it has one.
+    pub(crate) fn merge_patch_mut(&mut self) -> Option<&mut Value> {
+        match self {
+            Self::Merge(change, _) | Self::Own(OwnedResult { fields: change, .. }) => Some(change),
+            _ => None,
+        }
+    }
+
+    /// The top-level members of the status that this patch gives a value, each with that value.
+    fn members(&self) -> Vec<(&str, Cow<'_, Value>)> {
+        match self {
+            Self::Merge(change, _) | Self::Own(OwnedResult { fields: change, .. }) => {
+                members_of(change)
+            }
+            Self::Replace(key, value) => vec![(key, Cow::Borrowed(value))],
+            Self::MergeConditions(list) => vec![(CONDITIONS, Cow::Owned(list.clone().into()))],
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether this patch changes nothing but `conditions`.
+    pub(crate) fn is_for_conditions(&self) -> bool {
+        matches!(self, Self::MergeConditions(_)) || self.condition_type().is_some()
     }
 
     /// The type of the one condition that this patch sets or removes, if it is such a patch.
@@ -197,15 +249,85 @@ impl StatusPatch {
     }
 }
 
-/// Removes the list of conditions from a status, and returns it.
-fn take_conditions(status: &mut Value) -> Option<Vec<Value>> {
-    let fields = status.as_object_mut()?;
-    let conditions = std::mem::take(fields.get_mut(CONDITIONS)?.as_array_mut()?);
+fn members_of(change: &Value) -> Vec<(&str, Cow<'_, Value>)> {
+    patch::members(change).map(|(key, value)| (&**key, Cow::Borrowed(value))).collect()
+}
+
+/// The merge patch that `patches` amount to on the stored status; `None` if they change nothing.
+pub(crate) fn effect_of(patches: &[StatusPatch], target: &Target<'_>) -> Option<Value> {
+    let stored = target.stored.unwrap_or(&Value::Null);
+    // The usual outcome is one result with no enum, and needs no copy of the status.
+    match patches {
+        [StatusPatch::Merge(change, variants)]
+            if variants.is_empty() && target.schema.is_none() =>
+        {
+            return patch::effective(stored, change);
+        }
+        [StatusPatch::Own(result)] if result.only_merges(stored, target) => {
+            return patch::effective(stored, &result.fields);
+        }
+        _ => {}
+    }
+    let mut wanted = stored.clone();
+    for patch in patches {
+        patch.apply(&mut wanted, target);
+    }
+    patch::between(stored, &wanted)
+}
+
+/// The conditions that `patches` set, as a list. Those that the SDK would give a time have none.
+pub(crate) fn conditions_set_by(patches: &[StatusPatch], generation: Option<i64>) -> Value {
+    let mut list = Vec::new();
+    for patch in patches {
+        match patch {
+            StatusPatch::MergeConditions(conditions) => list.extend_from_slice(conditions),
+            StatusPatch::SetCondition(condition) => {
+                let mut condition = condition.to_json(&Target { generation, ..Target::default() });
+                set_member(&mut condition, conditions::TRANSITION_TIME, Value::Null);
+                list.push(condition);
+            }
+            _ => {}
+        }
+    }
+    list.into()
+}
+
+/// The patches for a status that has waited in the record: its fields, and its conditions.
+pub(crate) fn from_record(mut change: Value, now: Time) -> (Value, Vec<StatusPatch>) {
+    let Some(mut list) = take_conditions(&mut change) else { return (change, Vec::new()) };
+    for condition in &mut list {
+        if condition[conditions::TRANSITION_TIME].is_null() {
+            set_member(condition, conditions::TRANSITION_TIME, now.to_string().into());
+        }
+    }
+    (change, vec![StatusPatch::MergeConditions(list)])
+}
+
+/// Removes the conditions from a merge patch for the status, and returns them. A null is removed
+/// too: it is a `None` in the user's status type, and must not erase other writers' conditions.
+fn take_conditions(change: &mut Value) -> Option<Vec<Value>> {
+    let fields = change.as_object_mut()?;
+    let list = match fields.get_mut(CONDITIONS)? {
+        Value::Null => None,
+        Value::Array(list) if list.iter().all(|item| item["type"].is_string()) => {
+            Some(std::mem::take(list))
+        }
+        // This status has a field of that name, which does not hold Kubernetes' conditions.
+        _ => return None,
+    };
     fields.remove(CONDITIONS);
-    Some(conditions)
+    list
 }
 
 impl Patch {
+    /// The top-level members of the status that this patch gives a value, each with that value.
+    pub fn status_members(&self) -> Vec<(&str, Cow<'_, Value>)> {
+        match self {
+            Self::Status(change) => change.members(),
+            Self::Object(change) => members_of(&change["status"]),
+        }
+    }
+
     /// Applies the patch to a whole object.
     pub fn apply(&self, object: &mut Value, target: &Target<'_>) {
         match self {
@@ -282,14 +404,10 @@ mod tests {
 
     use super::*;
 
-    fn applied(
-        stored: Value,
-        patches: impl IntoIterator<Item = StatusPatch>,
-        kept: &[&str],
-    ) -> Value {
+    fn applied(stored: Value, patches: impl IntoIterator<Item = StatusPatch>) -> Value {
         let mut status = stored.clone();
         for patch in patches {
-            patch.apply(&mut status, &Target { stored: Some(&stored), kept, ..Target::default() });
+            patch.apply(&mut status, &Target { stored: Some(&stored), ..Target::default() });
         }
         status
     }
@@ -307,7 +425,7 @@ mod tests {
         let patches = patch::members(&result)
             .filter_map(|(key, value)| StatusPatch::replacing(key.clone(), value.clone()));
         assert_eq!(
-            applied(stored, patches, &[]),
+            applied(stored, patches),
             json!({
                 "a": {"y": 3}, "other": 1,
                 "observedGeneration": 3, "conditions": [{"type": "A"}, {"type": "B"}],
@@ -329,22 +447,31 @@ mod tests {
     }
 
     /// What becomes of the conditions `Ready` and `Other` when a handler returns `listed`.
-    fn conditions_after(listed: Value, kept: &[&str]) -> Value {
+    fn conditions_after(listed: Value) -> Value {
         let stored = json!({"conditions": [{"type": "Ready"}, {"type": "Other"}]});
         let patches = StatusPatch::merging(json!({"conditions": listed}), Vec::new());
-        applied(stored, patches, kept)["conditions"].take()
+        applied(stored, patches)["conditions"].take()
     }
 
     #[test]
-    fn a_merged_list_of_conditions_erases_only_what_the_sdk_does_not_maintain() {
-        assert_eq!(conditions_after(json!([]), &[]), json!([]));
+    fn a_list_of_conditions_erases_no_other_type() {
+        assert_eq!(conditions_after(json!([])), json!([{"type": "Ready"}, {"type": "Other"}]));
         assert_eq!(
-            conditions_after(json!([]), &["Ready"]),
-            json!([{"type": "Ready"}, {"type": "Other"}])
+            conditions_after(json!([{"type": "New"}])),
+            json!([{"type": "Ready"}, {"type": "Other"}, {"type": "New"}])
         );
-        assert_eq!(
-            conditions_after(json!([{"type": "New"}]), &["Ready"]),
-            json!([{"type": "New"}, {"type": "Ready"}])
-        );
+    }
+
+    #[test]
+    fn an_empty_list_is_stored_if_there_is_none_since_the_status_type_may_require_it() {
+        let patches = StatusPatch::merging(json!({"conditions": []}), Vec::new());
+        assert_eq!(applied(json!({}), patches), json!({"conditions": []}));
+    }
+
+    #[test]
+    fn a_null_for_the_conditions_is_taken_out_of_an_edit() {
+        let mut edit = StatusPatch::Merge(json!({"a": null, "conditions": null}), Vec::new());
+        assert_eq!(edit.split_off_conditions(), None);
+        assert_eq!(edit, StatusPatch::Merge(json!({"a": null}), Vec::new()));
     }
 }

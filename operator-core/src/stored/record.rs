@@ -43,6 +43,11 @@ pub struct Record {
     pub child_namespaces: Option<Arc<BTreeSet<String>>>,
     /// See [`ChildNotes`].
     pub child_notes: Option<Arc<ChildNotes>>,
+    /// By handler key: the merge patch for the status that the handler has returned, and that the
+    /// API server has not stored yet.
+    pub results: Option<Arc<BTreeMap<String, Value>>>,
+    /// By the name of a reconciler or a timer: the types of the conditions that its results have set.
+    pub conditions: Option<Arc<BTreeMap<String, BTreeSet<String>>>>,
     /// State by handler key.
     pub entries: Entries,
 }
@@ -130,6 +135,9 @@ pub struct Progress {
     /// No attempt follows until the input changes.
     #[serde(skip_serializing_if = "is_default")]
     pub parked: bool,
+    /// The binary in which the handler was parked. Another binary may have the fix, and tries again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub binary: Option<String>,
     /// Finished steps and their results.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub steps: BTreeMap<String, Value>,
@@ -202,6 +210,10 @@ struct StoredRecord<'a> {
     child_namespaces: Option<Cow<'a, BTreeSet<String>>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     children: Option<Cow<'a, ChildNotes>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    results: Option<Cow<'a, BTreeMap<String, Value>>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    conditions: Option<Cow<'a, BTreeMap<String, BTreeSet<String>>>>,
     handlers: BTreeMap<Cow<'a, str>, StoredEntry<'a>>,
     /// Handlers mostly share their previous state, so each is stored once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -248,6 +260,15 @@ impl Record {
         self.encode_with_seq(uid, self.seq)
     }
 
+    /// Whether the record says nothing that is worth an annotation.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+            && self.child_namespaces.is_none()
+            && self.child_notes.is_none()
+            && self.results.is_none()
+            && self.conditions.is_none()
+    }
+
     /// What the record says about the object's children.
     pub fn children(&self) -> ChildRecord {
         ChildRecord {
@@ -292,6 +313,8 @@ impl Record {
             retry: self.retry,
             child_namespaces: self.child_namespaces.as_deref().map(Cow::Borrowed),
             children: self.child_notes.as_deref().map(Cow::Borrowed),
+            results: self.results.as_deref().map(Cow::Borrowed),
+            conditions: self.conditions.as_deref().map(Cow::Borrowed),
             handlers,
             states,
         };
@@ -346,6 +369,8 @@ impl From<StoredRecord<'_>> for Record {
             retry: stored.retry,
             child_namespaces: stored.child_namespaces.map(|known| Arc::new(known.into_owned())),
             child_notes: stored.children.map(|notes| Arc::new(notes.into_owned())),
+            results: stored.results.map(|results| Arc::new(results.into_owned())),
+            conditions: stored.conditions.map(|types| Arc::new(types.into_owned())),
             entries: Entries(entries.collect()),
         }
     }
@@ -401,6 +426,13 @@ impl Entries {
     }
 }
 
+/// The part of an encoded record that follows its `seq`. Two writes of the same record differ only
+/// in their `seq`, and so have the same such part.
+pub(crate) fn after_seq(encoded: &str) -> &str {
+    let (_, rest) = encoded.split_once("\"seq\":").unwrap_or(("", encoded));
+    rest.trim_start_matches(|digit: char| digit.is_ascii_digit())
+}
+
 /// The cause in a handler key, `name/cause[/field]`.
 pub fn cause_in(key: &str) -> &str {
     key.split('/').nth(1).unwrap_or_default()
@@ -444,6 +476,14 @@ mod tests {
         let stored = include_str!("../../tests/records/format-1-version.json");
         let Found::Own(record) = Record::decode(stored, "u") else { panic!() };
         assert_eq!((record.version.as_deref(), &*record.encode("u")), (Some("v2"), stored.trim()));
+    }
+
+    #[test]
+    fn a_record_with_results_conditions_and_a_binary_is_read_whole() {
+        let stored = include_str!("../../tests/records/format-1-results.json");
+        let Found::Own(record) = Record::decode(stored, "u") else { panic!() };
+        assert_eq!(record.results.as_ref().unwrap()["provision/create"]["id"], "db-7");
+        assert_eq!(record.encode("u"), stored.trim());
     }
 
     #[test]

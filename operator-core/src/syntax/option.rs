@@ -184,6 +184,7 @@ pub const OPTIONS: &[OptionSpec] = &[
     // Deletion and reconciling.
     option("optional", ValueKind::Flag, &[Delete], "true"),
     option("unmatched", ValueKind::Flag, &[Delete], "true"),
+    option("while_deleting", ValueKind::Flag, &[Reconcile], "true"),
     option("watches", ValueKind::Watches, &[Reconcile], "(Secret, map = users_of)"),
     // Timers and long tasks.
     option("interval", ValueKind::PositiveDuration, &[Timer], "\"30s\""),

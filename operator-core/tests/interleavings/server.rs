@@ -1,23 +1,23 @@
 //! A model of one name on the API server, with the history that a watch delivers.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use fastrand::Rng;
 use operator_core::{
     failure::{Cause, Failure},
     json::{json_patch, patch},
-    object::Object,
+    object::{Object, writers},
     planner::Write,
 };
 use serde_json::{Value, json};
 
 pub const OURS: &str = "op.example.com/finalizer";
-const RECORD: &str = "op.example.com/record";
+pub const RECORD: &str = "op.example.com/record";
 const THEIRS: &str = "other.example.com/finalizer";
 
 pub struct State {
     pub object: Object,
-    /// The handler whose outcome made this state.
+    /// The handler whose edit made this state.
     pub author: Option<String>,
 }
 
@@ -31,6 +31,12 @@ pub struct Server {
     pub requests: u32,
     /// Somebody has wiped the record or rolled it back, and the operator has not written it since.
     pub record_tampered: bool,
+    /// The CRD is older than the operator, and lacks `status.id`.
+    pub prunes_id: bool,
+    /// RBAC refuses each write that changes the status.
+    pub refuses_status: bool,
+    /// For each member of the status, the reconciler or timer under whose field manager it was set.
+    owners: BTreeMap<String, String>,
     pub trace: bool,
     version: u64,
 }
@@ -40,10 +46,37 @@ impl Server {
         Self { status_subresource, ..Self::default() }
     }
 
-    fn store(&mut self, mut value: Value, author: Option<String>) -> Object {
+    /// Updates the generation, and what the store would keep of `managedFields`.
+    fn track_changes(&mut self, value: &mut Value, owner: Option<&str>) {
+        let before = self.object.as_ref().map_or(Value::Null, |object| object.value().clone());
+        let has_changed = |pointer: &str| before.pointer(pointer) != value.pointer(pointer);
+        if has_changed("/spec")
+            || has_changed("/metadata/deletionTimestamp")
+            || (!self.status_subresource && has_changed("/status"))
+        {
+            value["metadata"]["generation"] =
+                (before["metadata"]["generation"].as_i64().unwrap_or(0) + 1).into();
+        }
+        self.owners.retain(|member, _| before["status"][member] == value["status"][member]);
+        for (member, stored) in value["status"].as_object().unwrap() {
+            if let Some(owner) = owner
+                && before["status"][member] != *stored
+            {
+                self.owners.insert(member.clone(), owner.into());
+            }
+        }
+        let mut results = json!({});
+        for (member, owner) in &self.owners {
+            results[owner][format!("f:{member}")] = json!({});
+        }
+        value["metadata"][writers::KEY]["results"] = results;
+    }
+
+    fn store(&mut self, mut value: Value, author: Option<String>, owner: Option<&str>) -> Object {
         if let Some(unchanged) = self.object.clone().filter(|object| *object.value() == value) {
             return unchanged;
         }
+        self.track_changes(&mut value, owner);
         self.version += 1;
         value["metadata"]["resourceVersion"] = self.version.to_string().into();
         let object = Object::from(value);
@@ -60,7 +93,7 @@ impl Server {
     pub fn edit(&mut self, change: Value) {
         if let Some(mut value) = self.object.as_ref().map(|object| object.value().clone()) {
             patch::merge(&mut value, &change);
-            self.store(value, None);
+            self.store(value, None, None);
         }
     }
 
@@ -79,7 +112,7 @@ impl Server {
             let mut value = json!({"metadata": metadata, "spec": {"a": 0}, "status": {}});
             patch::drop_nulls(&mut value);
             self.record_tampered = false;
-            self.store(value, None);
+            self.store(value, None, None);
         }
     }
 
@@ -99,7 +132,7 @@ impl Server {
     pub fn replace(&mut self) {
         if self.object.as_ref().is_some_and(|object| !object.is_deleting()) {
             self.record_tampered = true;
-            self.edit(json!({"metadata": {"finalizers": null, "annotations": {RECORD: null}}}));
+            self.edit(json!({"metadata": {"finalizers": null, "annotations": {RECORD: null}, writers::KEY: {"record": null}}}));
         }
     }
 
@@ -110,7 +143,12 @@ impl Server {
             self.record_tampered = true;
             let spec = json!({"a": earlier.value()["spec"]["a"]});
             let annotations = json!({RECORD: earlier.annotation(RECORD)});
-            self.edit(json!({"spec": spec, "metadata": {"annotations": annotations}}));
+            let mut metadata = json!({"annotations": annotations});
+            if self.object.as_ref().unwrap().annotation(RECORD) != earlier.annotation(RECORD) {
+                metadata[writers::KEY] =
+                    json!({"record": earlier.annotation(RECORD).map(|_| "kubectl")});
+            }
+            self.edit(json!({"spec": spec, "metadata": metadata}));
         }
     }
 
@@ -152,12 +190,27 @@ impl Server {
         let mut change = write.patch.clone();
         change["metadata"]["resourceVersion"] = before.resource_version().into();
         if self.status_subresource {
-            change.as_object_mut().unwrap().retain(|key, _| (key == "status") == write.to_status());
+            change.as_object_mut().unwrap().retain(|key, _| (key == "status") == write.to_status);
         }
-        self.record_tampered &= change["metadata"]["annotations"].get(RECORD).is_none();
+        if self.refuses_status && change.get("status").is_some() {
+            return Err(Failure::new(Cause::Rbac, "may not patch the status"));
+        }
+        if self.prunes_id
+            && change
+                .get_mut("status")
+                .and_then(|status| status.as_object_mut()?.remove("id"))
+                .is_some()
+            && write.is_strict
+        {
+            return Err(Failure::new(Cause::Invalid, "unknown field status.id"));
+        }
+        if change["metadata"]["annotations"].get(RECORD).is_some() {
+            self.record_tampered = false;
+            change["metadata"][writers::KEY] = json!({"record": null});
+        }
         let mut value = before.value().clone();
         patch::merge(&mut value, &change);
-        let after = self.store(value, author);
+        let after = self.store(value, author, write.owner.as_deref());
 
         let theirs = |object: &Object| object.finalizers().filter(|entry| *entry != OURS).count();
         assert_eq!(theirs(&before), theirs(&after), "guarantee 5: another finalizer was touched");

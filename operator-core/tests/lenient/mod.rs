@@ -1,7 +1,12 @@
-use operator_core::planner::{Handler, Matcher};
+//! Drives a planner for which every object decodes, every `when` accepts and no limit applies.
 
-/// Every object decodes, and every `when` accepts.
-pub struct Lenient;
+use operator_core::{
+    object::Object,
+    planner::{Event, Handler, Lifecycle, Matcher, Memory, Notice, Permits, Planner, Rules, Step},
+    time::Time,
+};
+
+struct Lenient;
 
 impl Matcher for Lenient {
     fn decodes(&mut self, _: &Handler) -> Result<(), String> {
@@ -10,5 +15,41 @@ impl Matcher for Lenient {
 
     fn accepts(&mut self, _: &Handler) -> Result<bool, String> {
         Ok(true)
+    }
+}
+
+impl Permits for Lenient {}
+
+/// A process that has found one object at its start.
+pub struct Process<'r> {
+    rules: &'r Rules,
+    memory: Memory,
+    pub notices: Vec<Notice>,
+}
+
+impl<'r> Process<'r> {
+    pub fn new(rules: &'r Rules) -> Self {
+        Self { rules, memory: Memory::new(true), notices: Vec::new() }
+    }
+
+    pub fn planner<'p>(&'p mut self, object: &'p Object) -> Planner<'p> {
+        Planner {
+            rules: self.rules,
+            object,
+            lifecycle: Lifecycle::of(object),
+            memory: &mut self.memory,
+            now: Time(1),
+            status_subresource: true,
+            notices: &mut self.notices,
+        }
+    }
+
+    /// Begins the next step.
+    pub fn step(&mut self, object: &Object) -> Step {
+        let mut planner = self.planner(object);
+        let agenda = planner.observe(&mut Lenient);
+        let step = planner.plan(agenda, &mut Lenient);
+        planner.handle(Event::Began(&step));
+        step
     }
 }

@@ -13,6 +13,7 @@ use operator_core::{
     client::Verb,
     failure::{Cause, Failure, Policy},
     object::Object,
+    planner,
     stored::mark::Mark,
 };
 use serde_json::Value;
@@ -210,6 +211,13 @@ impl ChildClient {
 
     /// `redo` is the cause to name if this child has to be created again and again.
     pub(super) async fn create(&self, request: &Request<'_>, redo: &Redo) -> Result<Step> {
+        // A reconciler with `while_deleting` would otherwise undo a delete handler's `delete_all`.
+        let is_reconciler = self.context.0.run.cause == planner::Cause::Reconcile;
+        if is_reconciler && self.parent_state.lock().is_torn_down(self.kind().index) {
+            return Err(
+                Waiting::new("a delete handler is deleting the children of this kind").into()
+            );
+        }
         let mut body = self.new_body(request);
         body["metadata"]["resourceVersion"] = CREATE_ONLY.into();
         match self.write(Verb::APPLY, &self.path(&request.name), &body, None).await {

@@ -254,7 +254,7 @@ impl ChildClient {
     /// Sends a write whose reply is not for the store, such as a dry run.
     pub(super) async fn send(
         &self,
-        verb: Verb,
+        verb: Verb<'_>,
         path: &str,
         body: &Value,
     ) -> Result<Bytes, Failure> {
@@ -281,7 +281,7 @@ impl ChildClient {
 
     /// Checks the Lease and the scope first: a handler may have blocked until one was lost, or
     /// moved its `Children` to another task.
-    async fn send_once(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+    async fn send_once(&self, verb: Verb<'_>, path: &str, body: &Value) -> Result<Bytes, Failure> {
         if !self.scope.lease.is_held() || !self.cluster.is_in_scope(self.scope.entry.namespace()) {
             let message = "this replica no longer handles the parent";
             return Err(Failure::new(Cause::Unavailable, message));
@@ -295,7 +295,7 @@ impl ChildClient {
     /// Writes a child, and puts the reply in the store. `before` is the state that is written over.
     pub(super) async fn write(
         &self,
-        verb: Verb,
+        verb: Verb<'_>,
         path: &str,
         body: &Value,
         before: Option<&Object>,

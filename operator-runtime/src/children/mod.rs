@@ -162,7 +162,7 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         let mut left_out = None;
         for child in children {
             match self.decode_child(child) {
-                Ok(Decoded { object, is_partial }) => {
+                Ok(Decoded { object, is_partial, .. }) => {
                     decoded.push(object);
                     if is_partial {
                         left_out = Some(name_of(child));

@@ -89,13 +89,18 @@ impl ChildClient {
         is_wanted: &(dyn Fn(&str, &str) -> bool + Sync),
         policy: &ChildPolicy,
     ) -> Failures {
-        if let Some(left_out) = self.scope.omissions.as_ref().and_then(|noted| noted.report()) {
+        let mut entries = self.entries();
+        entries.retain(|entry| !is_wanted(entry.namespace().unwrap_or_default(), entry.name()));
+        let mut left_out = self.scope.omissions.as_ref().and_then(|noted| noted.report());
+        // The handler's result may mend its own status, so it waits only if a child is at stake.
+        if left_out.is_none() && self.scope.is_partial && !entries.is_empty() {
+            left_out = Some("part of the parent's status does not decode".into());
+        }
+        if let Some(left_out) = left_out {
             let message = format!("{} are not pruned, since {left_out}", self.kind().id);
             self.warn_once("PruneWithheld", &message);
             return vec![(ObjectName::new(""), Waiting::new(message).into())];
         }
-        let mut entries = self.entries();
-        entries.retain(|entry| !is_wanted(entry.namespace().unwrap_or_default(), entry.name()));
         let unwanted: Vec<_> = entries.iter().filter_map(|entry| self.stored_in(entry)).collect();
         self.warn_of_unknown_handlers(&unwanted);
         let pruner = Pruner {

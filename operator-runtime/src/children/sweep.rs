@@ -91,6 +91,9 @@ impl ChildClient {
         {
             return Ok(());
         }
+        if self.scope.object.is_deleting() {
+            self.parent_state.lock().tear_down(self.kind().index);
+        }
         let mut left = self.all_children().await?;
         left.retain(|child| !removal::is_kept(child));
         if left.iter().any(|child| !child.object.is_deleting()) {

@@ -15,7 +15,7 @@ use operator_core::{
     children::{Managers, ParentLink},
     client::{Api, Discovered, Selection, discover},
     json::raw::RawObject,
-    object::Object,
+    object::{Object, writers},
     planner::{HandlerKind, Related},
     resource::Served,
 };
@@ -96,7 +96,7 @@ impl Resource {
     }
 
     /// An object's JSON as the store keeps it: with `apiVersion` and `kind`, and without
-    /// `managedFields`. For a watch of metadata only, all else is left out too.
+    /// `managedFields`, of which an object with handlers keeps a [summary](writers). For a watch of metadata only, all else is left out too.
     pub(crate) fn compact(&self, object: &RawObject<'_>) -> Vec<u8> {
         let without_body;
         let object = if self.selection.metadata_only {
@@ -105,9 +105,14 @@ impl Resource {
         } else {
             object
         };
+        let summary = match object.meta_json("managedFields") {
+            Some(entries) if self.is_handled() => writers::summarize(entries, &self.rules.operator),
+            _ => None,
+        };
+        let extra = summary.as_deref().map(|summary| (writers::KEY, summary));
         match &*self.served.read() {
-            Some(served) => object.compact(&served.api_version, &served.kind),
-            None => object.compact(&self.id.api_version(), ""),
+            Some(served) => object.compact_with(&served.api_version, &served.kind, extra),
+            None => object.compact_with(&self.id.api_version(), "", extra),
         }
     }
 

@@ -83,6 +83,14 @@ impl CrdSource {
         Some(json!(first_schema(&definition)?))
     }
 
+    /// Whether the type's own status has a list of conditions, which a handler could return.
+    pub(crate) fn has_conditions_in_status(&self) -> bool {
+        let schema = self.derived_schema();
+        schema.is_some_and(|schema| {
+            schema.pointer("/properties/status/properties/conditions").is_some()
+        })
+    }
+
     /// The status's schema, if the status contains an enum. The planner then needs the schema, so
     /// that merging a result into the status does not mix the fields of two variants.
     pub(crate) fn status_with_enums(&self) -> Option<Value> {

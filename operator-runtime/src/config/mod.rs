@@ -51,6 +51,7 @@ pub(crate) struct Config {
     pub(crate) default_backoff: Option<Duration>,
     /// The names and keys of handlers that were removed on purpose.
     pub(crate) retired: Vec<String>,
+    pub(crate) inherited_finalizers: Vec<String>,
     pub(crate) digest_key: Option<Vec<u8>>,
     pub(crate) crds: Vec<CrdSource>,
     pub(crate) namespaces: NamespaceFilter,
@@ -90,6 +91,7 @@ impl Config {
             caches: Vec::new(),
             default_backoff: None,
             retired: Vec::new(),
+            inherited_finalizers: Vec::new(),
             digest_key: None,
             crds: Vec::new(),
             namespaces: NamespaceFilter::default(),

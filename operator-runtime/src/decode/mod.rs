@@ -15,6 +15,10 @@ use std::{
     sync::Arc,
 };
 
+use operator_core::{
+    planner::LostStatus,
+    status::{CONDITIONS, OBSERVED_GENERATION},
+};
 use serde::de::DeserializeOwned;
 
 use crate::{
@@ -60,6 +64,8 @@ pub(crate) struct Decoded<K> {
     /// Members of the status were left out. A handler that has read such an object has a partial
     /// view, and must prune no children.
     pub(crate) is_partial: bool,
+    /// The status has data, and was left out whole.
+    pub(crate) lost_status: Option<LostStatus>,
 }
 
 pub(crate) fn decoder<K: Decodable>() -> Decoder {
@@ -70,8 +76,8 @@ fn decode_erased<K: Decodable>(
     json: &[u8],
     bad_status: BadStatus,
 ) -> Result<Decoded<Erased>, String> {
-    let Decoded { object, is_partial } = decode_with::<K>(json, bad_status)?;
-    Ok(Decoded { object: Erased::new(Arc::new(object)), is_partial })
+    let Decoded { object, is_partial, lost_status } = decode_with::<K>(json, bad_status)?;
+    Ok(Decoded { object: Erased::new(Arc::new(object)), is_partial, lost_status })
 }
 
 /// A failure to decode, with the path of the field at which it happened.
@@ -105,23 +111,34 @@ fn decode_leniently<K: DeserializeOwned>(
 ) -> Result<Decoded<K>, PathError> {
     // Tracking the path is slow, so it is done only to explain a failure.
     if let Ok(object) = serde_json::from_slice(json) {
-        return Ok(Decoded { object, is_partial: false });
+        return Ok(Decoded { object, is_partial: false, lost_status: None });
     }
     let error = match decode_with_path(json) {
-        Ok(object) => return Ok(Decoded { object, is_partial: false }),
+        Ok(object) => return Ok(Decoded { object, is_partial: false, lost_status: None }),
         Err(error) => error,
     };
     if is_incomplete_status(&error)
         && let Some(rest) = without_status(json)
     {
-        return Ok(Decoded { object: decode_with_path(&rest)?, is_partial: false });
+        let lost_status =
+            if has_data_in_status(json) { Some(LostStatus::Incomplete) } else { None };
+        return Ok(Decoded { object: decode_with_path(&rest)?, is_partial: false, lost_status });
     }
     if bad_status == BadStatus::Refuse {
         return Err(error);
     }
     let rest =
         status::leave_out_bad_members(json, error, |json| decode_with_path::<K>(json).err())?;
-    Ok(Decoded { object: decode_with_path(&rest)?, is_partial: true })
+    let is_lost = operator_core::json::find(&rest, &["status"]).is_none();
+    let lost_status = if is_lost { Some(LostStatus::Undecodable) } else { None };
+    Ok(Decoded { object: decode_with_path(&rest)?, is_partial: true, lost_status })
+}
+
+/// Whether the status has more than what the SDK itself writes there.
+fn has_data_in_status(json: &[u8]) -> bool {
+    let status = operator_core::json::find(json, &["status"]).and_then(operator_core::json::parse);
+    let mut members = status.iter().filter_map(|status| status.as_object()).flatten();
+    members.any(|(member, _)| member != CONDITIONS && member != OBSERVED_GENERATION)
 }
 
 fn decode_with_path<K: DeserializeOwned>(json: &[u8]) -> Result<K, PathError> {

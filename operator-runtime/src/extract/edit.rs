@@ -1,10 +1,11 @@
 //! The [`Edit`] extractor: a handler's changes to its own object.
 //!
-//! An `Edit` makes no request. Each method adds a patch to the call's [`PatchSink`], and the worker
-//! writes the patches. So no method can fail: a value that is not JSON is left out, with a warning.
+//! An `Edit` makes no request itself. Each method adds a patch to the call's [`PatchSink`], and the worker
+//! writes the patches. Bad input, such as a value that is not JSON, fails the handler's attempt.
 
 use std::{fmt, sync::Arc};
 
+use anyhow::{Context as _, bail};
 use operator_core::{
     json::patch,
     status::{Condition, Patch, StatusPatch, variants_in},
@@ -14,12 +15,12 @@ use serde_json::{Value, json};
 
 use super::{Context, Extract, Needs};
 use crate::{
-    clock,
-    handler::{ObjectExtractor, PatchSink},
+    Permanent, clock,
+    handler::{Checkpoint, ObjectExtractor, PatchSink},
 };
 
 /// Changes to the handler's own object. They are written when the handler next finishes one of its
-/// `Steps`, or when it returns, even with `Err`. A daemon's changes are written as it makes them.
+/// `Steps`, when it calls [`commit`](Self::commit), or when it returns, even with `Err`. A daemon's changes are written as it makes them.
 /// A change never triggers the handler that made it.
 ///
 /// Of `metadata`, only labels, annotations and owner references can be changed.
@@ -39,7 +40,11 @@ use crate::{
 /// # }
 /// ```
 #[derive(Clone, Default)]
-pub struct Edit(Arc<PatchSink>);
+pub struct Edit {
+    sink: Arc<PatchSink>,
+    /// `None` in a unit test.
+    context: Option<Context>,
+}
 
 impl Edit {
     /// Sets a label.
@@ -64,12 +69,17 @@ impl Edit {
 
     /// Merges into `.status`. Unlike in a handler's result, a null or a `None` clears its field.
     pub fn status(&self, status: impl Serialize) -> &Self {
-        if let Some(json) = to_json(&status) {
-            // JSON does not show which maps are enums. The merge must know, to remove the stored
-            // variant when this status has another.
-            self.push_status(StatusPatch::Merge(json, variants_in(&status)));
+        let Some(json) = self.json_of(&status) else { return self };
+        if !json.is_object() && !json.is_null() {
+            self.fail(
+                "`Edit::status` takes a struct or a map; to set one member, use `replace_status`"
+                    .into(),
+            );
+            return self;
         }
-        self
+        // JSON does not show which maps are enums. The merge must know, to remove the stored
+        // variant when this status has another.
+        self.push_status(StatusPatch::Merge(json, variants_in(&status)))
     }
 
     /// Replaces one member of `.status` whole, as the option `replace` does for each member of a
@@ -78,7 +88,7 @@ impl Edit {
     /// Two members are shared with other writers. A null leaves `conditions` and
     /// `observedGeneration` alone, and a list of `conditions` replaces only those of its own types.
     pub fn replace_status(&self, key: impl Into<String>, value: impl Serialize) -> &Self {
-        if let Some(json) = to_json(value)
+        if let Some(json) = self.json_of(value)
             && let Some(change) = StatusPatch::replacing(key.into(), json)
         {
             self.push_status(change);
@@ -122,14 +132,34 @@ impl Edit {
 
     /// Merges into the whole object, as a JSON merge patch: a null clears, and a list replaces.
     pub fn merge(&self, patch: impl Serialize) -> &Self {
-        let Some(patch) = to_json(patch) else { return self };
+        let Some(patch) = self.json_of(patch) else { return self };
         if !patch.is_object() {
-            tracing::warn!(
-                "`Edit::merge` takes a map, like json!({{\"spec\": {{..}}}}); nothing is changed"
-            );
+            self.fail(r#"`Edit::merge` takes a map, like json!({"spec": {..}})"#.into());
             return self;
         }
         self.push_merge_patch(patch)
+    }
+
+    /// Writes the changes so far, and returns once the API server has stored them. With this, a
+    /// handler can store its intent before it calls something outside the cluster.
+    ///
+    /// In a unit test this returns at once, and [`patch`](Self::patch) still shows the changes.
+    ///
+    /// # Errors
+    /// If the write fails, or the server does not keep all of it. The operator goes on trying to write
+    /// the changes, except an invalid change outside the status. A webhook has nothing to commit, and gets an error.
+    pub async fn commit(&self) -> anyhow::Result<()> {
+        let Some(context) = &self.context else { return Ok(()) };
+        if context.0.admission.is_some() {
+            bail!(Permanent::new(
+                "a webhook's edits go out with its answer, and cannot be committed"
+            ));
+        }
+        // The handler must not go on as if a change that was left out had been stored.
+        if let Some(misuse) = context.0.misuse.get() {
+            bail!(Permanent::new(misuse.clone()));
+        }
+        context.checkpoint(Checkpoint::Commit).await.context("cannot commit the edits")
     }
 
     /// For a unit test: the changes so far, as one merge patch for an object that has no
@@ -137,7 +167,7 @@ impl Edit {
     pub fn patch(&self) -> Value {
         let mut combined = json!({});
         // The other kind of sink passes each patch on at once, so it has none to show.
-        let PatchSink::Collected(patches) = &*self.0 else { return combined };
+        let PatchSink::Collected(patches) = &*self.sink else { return combined };
         let empty_object = json!({});
         for next in &Patch::to_merge_patches(&patches.lock(), &empty_object, clock::now()) {
             match patch::compose(&combined, next) {
@@ -150,24 +180,34 @@ impl Edit {
     }
 
     fn push_merge_patch(&self, change: Value) -> &Self {
-        self.0.push(Patch::Object(change));
+        self.sink.push(Patch::Object(change));
         self
     }
 
     fn push_status(&self, change: StatusPatch) -> &Self {
-        self.0.push(Patch::Status(change));
+        self.sink.push(Patch::Status(change));
         self
     }
-}
 
-/// Warns and returns `None` if `value` does not serialize.
-fn to_json(value: impl Serialize) -> Option<Value> {
-    match serde_json::to_value(value) {
-        Ok(json) => Some(json),
-        Err(error) => {
-            tracing::warn!("an edit is not JSON, and is left out: {error}");
-            None
+    /// Fails the attempt, and returns `None`, if `value` does not serialize.
+    fn json_of(&self, value: impl Serialize) -> Option<Value> {
+        match serde_json::to_value(value) {
+            Ok(json) => Some(json),
+            Err(error) => {
+                self.fail(format!("an edit is not JSON: {error}"));
+                None
+            }
         }
+    }
+
+    /// Makes the attempt fail with `why`, whatever the handler returns. A unit test fails at once.
+    fn fail(&self, why: String) {
+        let Some(context) = &self.context else { panic!("{why}") };
+        // A daemon may run for days before its attempt ends.
+        if let PatchSink::Sent(_) = &*self.sink {
+            tracing::warn!("{}", context.secrets().scrub(&why));
+        }
+        context.0.misuse.get_or_init(|| why);
     }
 }
 
@@ -184,10 +224,10 @@ impl Extract for Edit {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        if let Some(admission) = &context.0.admission {
-            return Ok(Self(admission.edit.clone()));
-        }
-        let (scope, _) = context.scope()?;
-        Ok(Self(scope.edit.clone()))
+        let sink = match &context.0.admission {
+            Some(admission) => admission.edit.clone(),
+            None => context.scope()?.0.edit.clone(),
+        };
+        Ok(Self { sink, context: Some(context.clone()) })
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use anyhow::{Context as _, Result, bail, ensure};
 use operator_core::{
     object::Object,
-    planner::{Fault, Run},
+    planner::{Cause, Changes, Fault, Run},
     redact::{Scrubber, Secrecy},
     status::{Patch, StatusPatch},
     stored::child_record::ChildRecordChange,
@@ -26,8 +26,8 @@ use crate::{
     metrics::HandlerLabels,
     ownership::HeldLease,
     store::{
-        ChildrenRequest, Dependencies, INBOX_LIMIT, Memos, OwnWrites, ParentState, Priority,
-        StoreEntry,
+        DaemonCheckpoint, DaemonRequest, Dependencies, INBOX_LIMIT, Memos, OwnWrites, ParentState,
+        Priority, StoreEntry,
     },
 };
 
@@ -92,6 +92,26 @@ impl Call {
         Secrets::of_stored_object(cluster, &scope.entry, &scope.object, earlier)
     }
 
+    /// `patches` for the planner, with the members of the status that hold a secret value.
+    pub(crate) fn changes(&self, patches: Vec<Patch>) -> Changes {
+        let mut secret_members = Vec::new();
+        // The planner needs to know only for a result that may have to wait in the record.
+        if matches!(
+            self.run.cause,
+            Cause::Reconcile | Cause::Timer | Cause::Daemon | Cause::Event(_)
+        ) {
+            return patches.into();
+        }
+        for patch in &patches {
+            for (member, value) in patch.status_members() {
+                if self.secrets().are_in(&value.to_string()) {
+                    secret_members.push(member.to_owned());
+                }
+            }
+        }
+        Changes { patches, secret_members }
+    }
+
     /// Takes what the handler has put into its `Edit`, with its conditions scrubbed.
     pub(crate) fn take_edits(&self) -> Vec<Patch> {
         let Some(scope) = &self.scope else { return Vec::new() };
@@ -116,11 +136,13 @@ pub(crate) struct ObjectScope {
     pub(crate) edit: Arc<PatchSink>,
     /// The values behind the object's `Memo`s. `None` if the handler needs none.
     pub(crate) memos: Option<Memos>,
-    /// Where a reconciler's writes of children are noted, so that they do not wake it again.
+    /// Where the handler's writes of children are noted, so that they do not wake it again.
     pub(crate) own_writes: Option<OwnWrites>,
     /// What the object's handlers share about its children. `None` if the handler has no
     /// `Children`.
     pub(crate) parent_state: Option<Arc<Mutex<ParentState>>>,
+    /// The handler got the object without some members of its status, which do not decode.
+    pub(crate) is_partial: bool,
     /// What the handler's reads have left out. `None` if it has no `Children`.
     pub(crate) omissions: Option<Arc<Omissions>>,
     /// The channel for checkpoint requests to the object's worker. `None` for a daemon.
@@ -142,12 +164,14 @@ pub(crate) struct RunDependencies {
     pub(crate) _previous: Option<Dependencies>,
 }
 
-/// Something that must be in the stored record before the handler goes on.
+/// Something that must be stored on the object before the handler goes on.
 pub(crate) enum Checkpoint {
     /// A finished step's id and result.
     Step(String, Value),
     /// Something about the handler's children, such as where one is about to be created.
     Children(ChildRecordChange),
+    /// What the handler has put into its `Edit` so far.
+    Commit,
 }
 
 /// A checkpoint, and the channel on which the worker says whether it was stored.
@@ -199,7 +223,7 @@ impl Context {
 
     /// Has a worker write `checkpoint` into the object's record, and waits until it is stored.
     pub(crate) async fn checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {
-        const HANDLER_HAS_ENDED: &str = "the record can be written only while the handler runs";
+        const HANDLER_HAS_ENDED: &str = "the object can be written only while the handler runs";
         let (scope, _) = self.scope()?;
         let (reply, answer) = oneshot::channel();
         if let Some(worker) = &scope.checkpoints
@@ -212,10 +236,16 @@ impl Context {
             let is_daemon = scope.checkpoints.is_none();
             match checkpoint {
                 Checkpoint::Children(children) => {
-                    self.queue_for_worker(scope, (children, reply))?
+                    self.queue_for_worker(scope, (DaemonCheckpoint::Children(children), reply))?;
+                }
+                Checkpoint::Commit if is_daemon => {
+                    self.queue_for_worker(
+                        scope,
+                        (DaemonCheckpoint::Commit(self.0.run.handler), reply),
+                    )?;
                 }
                 Checkpoint::Step(..) if is_daemon => bail!("a daemon cannot record a step"),
-                Checkpoint::Step(..) => bail!(HANDLER_HAS_ENDED),
+                Checkpoint::Step(..) | Checkpoint::Commit => bail!(HANDLER_HAS_ENDED),
             }
         }
         answer.await.context(HANDLER_HAS_ENDED)?
@@ -229,11 +259,11 @@ impl Context {
     }
 
     /// Leaves `request` in the object's inbox, and queues the object so that a worker finds it.
-    fn queue_for_worker(&self, scope: &ObjectScope, request: ChildrenRequest) -> Result<()> {
+    fn queue_for_worker(&self, scope: &ObjectScope, request: DaemonRequest) -> Result<()> {
         let left_in_inbox = scope.entry.with_tracked(scope.object.uid(), |tracked| {
             tracked.signal();
             let requests = &mut tracked.inbox().checkpoints;
-            ensure!(requests.len() < INBOX_LIMIT, "too many children wait for the record");
+            ensure!(requests.len() < INBOX_LIMIT, "too many writes wait for the object");
             requests.push(request);
             Ok(())
         });

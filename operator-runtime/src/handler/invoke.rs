@@ -32,12 +32,22 @@ const SLOW: Duration = Duration::from_secs(30);
 
 /// Calls `function` within the time limit of the call, and counts the call in the metrics.
 pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Returned, Fault> {
+    invoke_keeping(function, context, &mut None).await
+}
+
+/// Like [`invoke`]. If the function has returned a value and the call fails all the same, because of
+/// a misuse, that value is left in `despite_misuse`.
+pub(crate) async fn invoke_keeping(
+    function: &Callable,
+    context: &Context,
+    despite_misuse: &mut Option<Returned>,
+) -> Result<Returned, Fault> {
     let began = Instant::now();
     let is_meant_to_end =
         !matches!(context.0.run.cause, planner::Cause::Daemon | planner::Cause::Source);
     let result = tokio::select! {
         biased;
-        result = call(function, context) => result,
+        result = call(function, context, despite_misuse) => result,
         never = warn_while_slow(context), if is_meant_to_end => match never {},
     };
     let result = result.map_err(|fault| without_secrets(fault, context));
@@ -76,7 +86,11 @@ async fn warn_while_slow(context: &Context) -> Infallible {
 }
 
 /// The fault that this returns may still hold secret values.
-async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault> {
+async fn call(
+    function: &Callable,
+    context: &Context,
+    despite_misuse: &mut Option<Returned>,
+) -> Result<Returned, Fault> {
     let run = &context.0.run;
     let running = panic::catch_async((function.call)(context.clone()));
     // `Ok` holds what the function returned, and `Err` says why the function did not return.
@@ -93,6 +107,9 @@ async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault>
     };
     // Bad input to a method that cannot return an error fails the call, whatever it has returned.
     if let Some(misuse) = context.0.misuse.get() {
+        if let Ok(Ok(returned)) = ended {
+            *despite_misuse = Some(returned);
+        }
         return Err(Fault { kind: FaultKind::Permanent, reason: None, message: misuse.clone() });
     }
     match ended {

@@ -24,7 +24,7 @@ pub(crate) use self::{
         Call, CallHook, Checkpoint, CheckpointRequest, Env, ObjectScope, RunDependencies,
         undeclared,
     },
-    invoke::invoke,
+    invoke::{invoke, invoke_keeping},
     needs::{ObjectExtractor, is_namespaced},
     omissions::Omissions,
     patches::PatchSink,

@@ -98,16 +98,14 @@ impl Manager {
         // Running.
         self.spawn_services(&mut services);
         let mut workers = JoinSet::new();
-        for _ in 0..cluster.config.concurrency {
-            workers.spawn(worker::work(env.clone(), registry.clone()));
-        }
+        workers.spawn(worker::run(env.clone(), registry.clone()));
         let mut source_handlers = JoinSet::new();
         source_handlers.spawn(sources::run(env.clone(), registry.clone()));
         cluster.health.end_start_up();
         log_running(cluster);
         let result = tokio::select! {
             error = first_error(&mut services) => Err(error),
-            Some(Err(panic)) = workers.join_next() => Err(Error::Panicked(panic)),
+            Some(Ok(panic) | Err(panic)) = workers.join_next() => Err(Error::Panicked(panic)),
             Some(ended) = election.join_next() => {
                 ended.unwrap_or_else(|panic| Err(Error::Panicked(panic)))
             }

@@ -17,7 +17,7 @@ use super::{
     views::{SharedWatch, Watches},
 };
 use crate::{
-    Error,
+    Error, binary,
     cluster::{ResourceSpec, View},
     config::{Config, CrdSource, is_in_module, versions_by_name},
     store::ResourceIndex,
@@ -27,6 +27,9 @@ impl Registry {
     /// Returns the first mistake in the handlers or their settings as an [`Error::Setup`].
     pub(crate) fn new(config: &Config) -> Result<Self, Error> {
         let name = OperatorName::new(&config.name).map_err(Error::setup)?;
+        for finalizer in &config.inherited_finalizers {
+            name.check_inherited_finalizer(finalizer).map_err(Error::Setup)?;
+        }
         let mut functions = Vec::new();
         for registration in selected_registrations(config)? {
             functions.push(Function::new(registration)?);
@@ -116,9 +119,12 @@ impl Registry {
         }
         let own_crd = config.crds.iter().find(|crd| crd.id == *id);
         Rules {
+            resource: id.to_string(),
             retired: config.retired.clone(),
             key: config.digest_key.as_deref().map(DigestKey::new).unwrap_or_default(),
             kopf: self.kopf.clone(),
+            inherited_finalizers: config.inherited_finalizers.clone(),
+            binary: binary::id,
             version: Some(id.version.as_str().into()),
             is_other_version_stored: is_other_version_stored(config, id),
             kstatus: self.kstatus.contains(id),

@@ -140,6 +140,12 @@ impl Function {
         is_planned && !self.registration.needs.references.is_empty()
     }
 
+    /// Whether the function's result is all that it has to say, so that what it omits goes.
+    pub(crate) fn owns_its_result(&self) -> bool {
+        matches!(self.handler.kind, HandlerKind::Reconcile | HandlerKind::Timer(_))
+            && self.registration.options.replace.is_none()
+    }
+
     /// Whether the command `plan` may call the function.
     pub(crate) fn is_plannable(&self) -> bool {
         self.registration.options.plannable == Some(true)
@@ -212,7 +218,9 @@ fn handler(registration: &Registration) -> Result<Handler, Error> {
     };
     handler.previous = registration.needs.previous;
     handler.condition = options.condition.map(str::to_owned);
-    handler.edited_conditions = options.edited_conditions;
+    handler.has_children = !registration.needs.children.is_empty();
+    handler.has_references = !registration.needs.references.is_empty();
+    handler.while_deleting = options.while_deleting == Some(true);
     handler.has_finally = options.finally.is_some();
     Ok(handler)
 }

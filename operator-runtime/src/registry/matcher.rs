@@ -8,7 +8,7 @@ use std::{any::TypeId, sync::Arc};
 
 use operator_core::{
     object::Object,
-    planner::{Handler, Matcher},
+    planner::{Handler, LostStatus, Matcher},
 };
 
 use super::Function;
@@ -31,6 +31,8 @@ pub(crate) struct ObjectMatcher<'a> {
     results: Vec<(TypeId, Result<Erased, String>)>,
     has_tried_fallback: bool,
     is_partial: bool,
+    /// The types that decode only without the status.
+    lost_statuses: Vec<(TypeId, LostStatus)>,
 }
 
 impl<'a> ObjectMatcher<'a> {
@@ -48,6 +50,7 @@ impl<'a> ObjectMatcher<'a> {
             results: Vec::new(),
             has_tried_fallback: false,
             is_partial: false,
+            lost_statuses: Vec::new(),
         }
     }
 
@@ -84,6 +87,11 @@ impl<'a> ObjectMatcher<'a> {
         self.is_partial
     }
 
+    /// The state that handlers are given.
+    pub(crate) fn json(&self) -> Arc<[u8]> {
+        self.json.clone()
+    }
+
     /// If the fallback does not decode either, the error is that of the current state.
     fn decode(&mut self, decoder: Decoder, bad_status: BadStatus) -> Result<Erased, String> {
         let mut result = if self.is_too_deep {
@@ -99,6 +107,9 @@ impl<'a> ObjectMatcher<'a> {
         }
         let decoded = result?;
         self.is_partial |= decoded.is_partial;
+        if let Some(lost) = decoded.lost_status {
+            self.lost_statuses.push((decoder.id, lost));
+        }
         Ok(decoded.object)
     }
 }
@@ -107,6 +118,12 @@ impl Matcher for ObjectMatcher<'_> {
     fn decodes(&mut self, handler: &Handler) -> Result<(), String> {
         self.decoded(handler)?;
         Ok(())
+    }
+
+    fn lost_status(&mut self, handler: &Handler) -> Option<LostStatus> {
+        self.decoded(handler).ok()?;
+        let wanted = self.functions[handler.tag].object_type()?;
+        self.lost_statuses.iter().find(|(tried, _)| *tried == wanted).map(|(_, lost)| *lost)
     }
 
     fn accepts(&mut self, handler: &Handler) -> Result<bool, String> {

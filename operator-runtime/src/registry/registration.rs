@@ -86,8 +86,6 @@ pub struct Options {
     pub status: Option<&'static str>,
     pub replace: Option<bool>,
     pub condition: Option<&'static str>,
-    /// This is no option. It has the literal types that the function passes to `Edit::condition`.
-    pub edited_conditions: &'static [&'static str],
     pub retries: Option<u32>,
     pub backoff: Option<Duration>,
     pub timeout: Option<Duration>,
@@ -101,6 +99,7 @@ pub struct Options {
     pub finally: Option<Callable>,
     pub optional: Option<bool>,
     pub unmatched: Option<bool>,
+    pub while_deleting: Option<bool>,
     pub interval: Option<Duration>,
     pub cron: Option<&'static str>,
     pub initial_delay: Option<Duration>,

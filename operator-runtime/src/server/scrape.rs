@@ -258,7 +258,7 @@ impl Counts {
         let Some(tracked) = &entry.current else { return };
         self.stored += 1;
         self.limited += u32::from(tracked.trouble.limited);
-        self.failing += u32::from(tracked.trouble.failing);
+        self.failing += u32::from(tracked.trouble.failing || tracked.trouble.unstored);
         self.parked += u32::from(tracked.trouble.parked);
         self.held += u32::from(tracked.trouble.held);
         self.paused += u32::from(tracked.trouble.paused);

@@ -119,6 +119,8 @@ pub(crate) struct ParentState {
     /// failed: each with its writer, its namespace and its name. Their namespaces must
     /// stay in the record, although the store may have no child there.
     unconfirmed: Vec<(Writer, String, String)>,
+    /// The kinds whose children a delete handler has begun to delete with `delete_all`.
+    torn_down: Vec<ResourceIndex>,
     /// The fingerprints of the warnings that have been given.
     warned: Vec<u64>,
     /// The server has refused the parent's witness, which is not tried again before this time.
@@ -126,6 +128,16 @@ pub(crate) struct ParentState {
 }
 
 impl ParentState {
+    pub(crate) fn tear_down(&mut self, kind: ResourceIndex) {
+        if !self.is_torn_down(kind) {
+            self.torn_down.push(kind);
+        }
+    }
+
+    pub(crate) fn is_torn_down(&self, kind: ResourceIndex) -> bool {
+        self.torn_down.contains(&kind)
+    }
+
     /// A child in another namespace is about to be written.
     pub(crate) fn begin_write(&mut self, writer: Writer, namespace: &str, name: &str) {
         let write = (writer, namespace.to_owned(), name.to_owned());

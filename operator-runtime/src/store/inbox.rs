@@ -12,7 +12,7 @@ use operator_core::{
     status::Patch,
 };
 
-use super::{ChildChange, ChildrenRequest, StoredObject};
+use super::{ChildChange, DaemonRequest, StoredObject};
 
 /// The most items that a list in an [`Inbox`] may have.
 pub(crate) const INBOX_LIMIT: usize = 1024;
@@ -30,12 +30,12 @@ pub(crate) struct Inbox {
     pub(crate) events_dropped: usize,
     /// Handlers that a related object or a source has triggered, each with the reason.
     pub(crate) triggers: Vec<(HandlerIndex, Arc<Trigger>)>,
-    /// Changes of the object's children. Each triggers the reconcilers that did not make it.
+    /// Changes of the object's children. Each wakes the handlers that did not make it.
     pub(crate) children: Vec<(ChildChange, Arc<Trigger>)>,
     /// A child has lost its label, or has come from a backup.
     pub(crate) must_claim_children: bool,
-    /// Requests from daemons that wait to make children.
-    pub(crate) checkpoints: Vec<ChildrenRequest>,
+    /// The checkpoints that daemons wait for.
+    pub(crate) checkpoints: Vec<DaemonRequest>,
     /// What daemons have put into their `Edit`, oldest first.
     pub(crate) daemon_edits: VecDeque<(HandlerIndex, Patch)>,
     pub(crate) daemons_ended: Vec<EndedDaemon>,

@@ -51,7 +51,7 @@ pub(crate) use self::{
     presence::Presence,
     queue::{Queue, QueueState},
     references::{Dependencies, Dependency, Found, Lookup, References, Reply, Seen},
-    state::{ChildChange, ChildrenRequest, Memos, OwnWrites, WorkerState},
+    state::{ChildChange, DaemonCheckpoint, DaemonRequest, Memos, OwnWrites, WorkerState},
     tracked::{TrackedObject, Via},
 };
 

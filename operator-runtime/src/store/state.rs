@@ -28,6 +28,8 @@ pub(crate) struct WorkerState {
     pub(crate) decodable: Option<Arc<[u8]>>,
     /// The store's copy may be out of date, so the object must be read before the next step.
     pub(crate) stale: bool,
+    /// A read has found the object gone while it was out of scope, where no watch would say so.
+    pub(crate) is_gone_out_of_scope: bool,
     /// How many tries in a row have failed to read the object in the API version of its record.
     pub(crate) version_reads: u8,
     /// Some child may need its marks before the next handler runs.
@@ -45,8 +47,8 @@ pub(crate) struct HandlerResources {
     pub(crate) own_writes: OwnWrites,
     /// What the object's handlers share about its children.
     pub(crate) parent_state: Arc<Mutex<super::ParentState>>,
-    /// The requests of daemons that wait to make children, taken from the inbox and not answered.
-    pub(crate) checkpoints: Vec<ChildrenRequest>,
+    /// The checkpoints that daemons wait for, taken from the inbox and not answered.
+    pub(crate) checkpoints: Vec<DaemonRequest>,
     /// The `Stop` of each running daemon.
     pub(crate) daemons: Vec<(HandlerIndex, CancellationToken)>,
     subscriptions: Option<Box<Subscriptions>>,
@@ -84,8 +86,17 @@ pub(crate) type Memos = Arc<Mutex<HashMap<TypeId, Erased>>>;
 /// Past this many changes, [`OwnWrites`] forgets them all. That costs only a needless run.
 const OWN_WRITES_LIMIT: usize = 4096;
 
-/// A request to change what the record says about children, and where to say that it is stored.
-pub(crate) type ChildrenRequest = (ChildRecordChange, oneshot::Sender<anyhow::Result<()>>);
+/// What a daemon needs to have stored before it goes on.
+#[derive(Clone)]
+pub(crate) enum DaemonCheckpoint {
+    /// A change of what the record says about children.
+    Children(ChildRecordChange),
+    /// The edits that this daemon has made so far.
+    Commit(HandlerIndex),
+}
+
+/// A daemon's checkpoint, and where to say that it is stored.
+pub(crate) type DaemonRequest = (DaemonCheckpoint, oneshot::Sender<anyhow::Result<()>>);
 
 /// What the watch saw happen to a child.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -94,8 +105,8 @@ pub(crate) enum ChildChange {
     /// The child with this fingerprint of its UID is being deleted.
     Terminating(u64),
     Gone(u64),
-    /// There were too many changes to list.
-    Many,
+    /// There were too many changes to list, or the wake for a change is being repeated.
+    Unknown,
 }
 
 impl ChildChange {
@@ -104,7 +115,7 @@ impl ChildChange {
     }
 }
 
-/// Changes that a reconciler made to children, so that their watch events do not trigger it.
+/// Changes that a handler made to children, so that their watch events do not trigger it.
 #[derive(Clone, Default)]
 pub(crate) struct OwnWrites(Arc<Mutex<HashMap<ChildChange, Arc<str>>>>);
 
@@ -121,7 +132,7 @@ impl OwnWrites {
         self.0.lock().len()
     }
 
-    /// The key of the reconciler that made the change. It is forgotten, unless more events will
+    /// The key of the handler that made the change. It is forgotten, unless more events will
     /// follow.
     pub(crate) fn take(&self, change: ChildChange) -> Option<Arc<str>> {
         match change {

@@ -68,7 +68,7 @@ impl Reflector<'_> {
         }
         for wake in resource.early_wakes.take_due(key, version) {
             let waker = &cluster.resources[wake.watch];
-            related::wake(env, registry, waker, &wake.delta, Followers::All);
+            related::wake(env, registry, waker, &wake.delta, Followers::AllAgain);
         }
         if resource.early_wakes.may_have_lost(key) {
             self.wake_all_that_may_be_early();

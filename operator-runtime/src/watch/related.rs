@@ -32,6 +32,8 @@ pub(super) enum Followers {
     /// Only those whose `watches(..)` has a `map`. The caller wakes the others later, with
     /// [`wake_followers_without_map`].
     WithMap,
+    /// All, for the second time, since another watch of the kind was behind the first time.
+    AllAgain,
 }
 
 /// Wakes the parents and the followers that a change of one object of `resource` concerns.
@@ -58,16 +60,16 @@ pub(super) fn wake(
     {
         // A parent's handler may have set the child's finalizers, so the parent must see them.
         if resource.is_child_kind() && !have_same_other_finalizers(&env.cluster, before, after) {
-            wake_parents(&env.cluster, resource, &states, delta);
+            wake_parents(&env.cluster, resource, &states, delta, which);
         }
         return;
     }
 
     if resource.is_child_kind() {
-        wake_parents(&env.cluster, resource, &states, delta);
+        wake_parents(&env.cluster, resource, &states, delta, which);
     }
     for follower in followers {
-        if which == Followers::All || has_map(registry, follower) {
+        if which != Followers::WithMap || has_map(registry, follower) {
             let entries = objects_to_wake(env, registry, resource, follower, &texts);
             let trigger = Trigger::Watched(resource.related(&delta.entry.key));
             trigger_follower(&env.cluster, follower, entries, trigger);
@@ -122,10 +124,18 @@ fn have_same_other_finalizers(cluster: &Cluster, before: &Object, after: &Object
 
 /// Wakes the parent that a child had before the change, and the parent that it has now. `states`
 /// are the child's states before and after the change, as far as they exist.
-fn wake_parents(cluster: &Cluster, child_kind: &Resource, states: &[Object], delta: &Delta) {
+fn wake_parents(
+    cluster: &Cluster,
+    child_kind: &Resource,
+    states: &[Object],
+    delta: &Delta,
+    which: Followers,
+) {
     let Some(last_state) = states.last() else { return };
     let is_gone = delta.after.is_none();
-    let change = if is_gone {
+    let change = if which == Followers::AllAgain {
+        ChildChange::Unknown
+    } else if is_gone {
         ChildChange::Gone(fingerprint(last_state.uid()))
     } else if last_state.is_deleting() {
         ChildChange::Terminating(fingerprint(last_state.uid()))
@@ -139,18 +149,13 @@ fn wake_parents(cluster: &Cluster, child_kind: &Resource, states: &[Object], del
 
     for parent in &parents {
         let must_claim = link.as_ref().is_some_and(|link| must_claim(parent, link));
-        let has_reconciler = cluster.resources[parent.resource]
-            .has_handler(|kind| matches!(kind, HandlerKind::Reconcile));
-        if !must_claim && !has_reconciler {
-            continue;
-        }
         let trigger = Arc::new(Trigger::Child(child_kind.related(&delta.entry.key)));
         cluster.wake_with(parent, Priority::Live, |inbox| {
             inbox.must_claim_children |= must_claim;
             if inbox.children.len() < INBOX_LIMIT {
                 inbox.children.push((change, trigger));
             } else {
-                inbox.children = vec![(ChildChange::Many, trigger)];
+                inbox.children = vec![(ChildChange::Unknown, trigger)];
             }
         });
     }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use operator_core::{
     json::patch,
-    planner::{Cause, Fault, FaultKind, Outcome, Run},
-    status::{Patch, StatusPatch},
+    planner::{Cause, Fault, FaultKind, Outcome, Reason, Run},
+    status::{OwnedResult, Patch, StatusPatch},
 };
 use serde_json::Value;
 use tracing::Instrument;
@@ -18,9 +18,9 @@ use crate::{
     clock,
     cluster::{Cluster, Resource},
     extract::Context,
-    handler::{Call, ObjectScope, callable::Returned, invoke, triggered_span},
+    handler::{Call, ObjectScope, callable::Returned, invoke, invoke_keeping, triggered_span},
     plan_mode,
-    registry::{Function, registration::Options},
+    registry::Function,
 };
 
 /// The time limit of an `on_failure` whose handler has no `timeout`.
@@ -41,22 +41,33 @@ pub(super) async fn attempt(
     // A run with the cause `Finally` calls the function in the handler's `finally` option.
     let finally = if run.cause == Cause::Finally { options.finally.as_ref() } else { None };
     let callable = finally.unwrap_or(&registration.call);
-    let returned = invoke(callable, context).instrument(span.clone()).await;
+    let mut despite_misuse = None;
+    let returned =
+        invoke_keeping(callable, context, &mut despite_misuse).instrument(span.clone()).await;
 
     let mut outcome = Outcome { ended: clock::now(), ..Outcome::default() };
+    let mut patches = Vec::new();
     match returned {
         Ok(returned) => {
             outcome.requeue = returned.requeue;
-            match status_patches(returned, options) {
-                Ok(patches) => outcome.patches.extend(patches.into_iter().map(Patch::Status)),
+            match status_patches(returned, function) {
+                Ok(result) => patches.extend(result.into_iter().map(Patch::Status)),
                 Err(why) => {
                     let message = context.secrets().scrub(&why);
-                    let notice = report::warning("ResultRejected", key, message);
+                    let notice = report::about(key, Reason::ResultRejected, message);
                     report::publish(cluster, resource, &scope.object, notice);
                 }
             }
         }
         Err(mut fault) => {
+            // A create handler may have made something, and returned its id. A result whose omissions
+            // count is not used, since it may rest on the bad input.
+            if let Some(returned) = despite_misuse
+                && !function.owns_its_result()
+                && let Ok(result) = status_patches(returned, function)
+            {
+                patches.extend(result.into_iter().map(Patch::Status));
+            }
             // The handler may have failed only because it was told to stop. So the error counts as
             // a wait, and uses up none of the handler's retries.
             if was_told_to_stop(cluster, scope, run) && fault.kind != FaultKind::Permanent {
@@ -71,14 +82,15 @@ pub(super) async fn attempt(
                 let hook_context = on_failure_context(resource, context, &fault);
                 if let Err(failed) = invoke(on_failure, &hook_context).instrument(span).await {
                     let message = format!("its `on_failure` failed too: {}", failed.message);
-                    let notice = report::warning("HandlerFailed", key, message);
+                    let notice = report::about(key, Reason::HandlerFailed, message);
                     report::publish(cluster, resource, &scope.object, notice);
                 }
             }
             outcome.fault = Some(fault);
         }
     }
-    outcome.patches.extend(context.0.take_edits());
+    patches.extend(context.0.take_edits());
+    outcome.changes = context.0.changes(patches);
     outcome
 }
 
@@ -101,7 +113,8 @@ fn on_failure_context(resource: &Resource, failed: &Context, fault: &Fault) -> C
 }
 
 /// The changes of the status that a handler's result asks for, or why the result cannot be used.
-fn status_patches(returned: Returned, options: &Options) -> Result<Vec<StatusPatch>, String> {
+fn status_patches(returned: Returned, function: &Function) -> Result<Vec<StatusPatch>, String> {
+    let options = &function.registration.options;
     let Some(result) = returned.json else { return Ok(Vec::new()) };
     let mut result = result.map_err(|error| format!("its result is not JSON: {error}"))?;
     let mut variants = returned.variants;
@@ -114,6 +127,9 @@ fn status_patches(returned: Returned, options: &Options) -> Result<Vec<StatusPat
         Value::Null => Ok(Vec::new()),
         Value::Object(members) if options.replace == Some(true) => {
             Ok(StatusPatch::replacing_all(members).collect())
+        }
+        Value::Object(_) if function.owns_its_result() => {
+            Ok(vec![StatusPatch::Own(OwnedResult::new(result, variants, options.status))])
         }
         Value::Object(_) => Ok(StatusPatch::merging(result, variants).collect()),
         _ => Err("its result is not a map, so it cannot be merged into the status; give it a \

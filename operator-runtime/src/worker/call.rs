@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use operator_core::{
     object::Object,
-    planner::{Cause, HandlerIndex, HandlerKind, Outcome, Run},
+    planner::{Cause, Event, HandlerIndex, HandlerKind, Lifecycle, Outcome, Run},
     redact::Scrubber,
 };
 use parking_lot::Mutex;
@@ -45,11 +45,10 @@ impl Pass<'_> {
         if self.predicts_without_calling(&run, &seen) {
             return;
         }
-        let (mut call, scope) = self.call(run, seen.clone(), decoded);
+        let (mut call, mut scope) = self.call(run, seen.clone(), decoded);
+        scope.is_partial = matcher.is_partial();
         // A handler that starts for a leaving object is cleaning up, and is not told to stop.
-        let is_leaving =
-            seen.is_deleting() || matches!(self.presence, Presence::Gone | Presence::OutOfScope);
-        let is_interruptible = needs.stop && !is_leaving;
+        let is_interruptible = needs.stop && self.lifecycle() == Lifecycle::Live;
         if is_interruptible {
             call.stop = self.register_stop();
         }
@@ -61,7 +60,7 @@ impl Pass<'_> {
         if let Some((_, ticket)) = &ticket {
             ticket.start();
         }
-        let (context, outcome) = match self.prediction {
+        let (context, mut outcome) = match self.prediction {
             Some(_) => Box::pin(self.try_out(call)).await,
             None => self.attend(call).await,
         };
@@ -71,38 +70,31 @@ impl Pass<'_> {
         if is_interruptible {
             self.unregister_stop();
         }
-        let run = &context.0.run;
-        let writes_after = own_writes.map(|writes| writes.len());
-        if writes_after != writes_before {
-            self.planner(|planner, _| planner.wrote_children(run.handler));
-        }
-        self.planner(|planner, _| planner.finished(run, &seen, outcome));
+        outcome.has_written_children = own_writes.map(|writes| writes.len()) != writes_before;
+        self.tell_planner(Event::Finished { run: &context.0.run, seen: &seen, outcome });
     }
 
-    /// Makes the call. Meanwhile the worker stores the handler's steps and serves the object's
-    /// daemons, if there can be any such work.
+    /// Makes the call. Meanwhile the worker does what `during.rs` describes.
     pub(super) async fn attend(&mut self, mut call: Call) -> (Context, Outcome) {
         let cluster = self.cluster;
         let resource = self.resource;
         let function = self.functions.function(call.run.handler);
         let needs = &function.registration.needs;
-        let needs_worker = needs.steps
+        let has_checkpoints = needs.steps
             || !needs.children.is_empty()
-            || call.run.cause == Cause::Delete
-            || self.worker_state.memory.has_daemons();
+            || needs.bound_to_object.contains(&ObjectExtractor::Edit)
+            || call.run.cause == Cause::Delete;
         let mut checkpoints = None;
-        if needs_worker && let Some(scope) = &mut call.scope {
+        if has_checkpoints && let Some(scope) = &mut call.scope {
             let (sender, receiver) = mpsc::channel(PENDING_CHECKPOINTS);
             scope.checkpoints = Some(sender);
             checkpoints = Some(receiver);
         }
         let context = Context::from(call);
-        let outcome = match checkpoints {
-            None => attempt(cluster, resource, function, &context).await,
-            Some(checkpoints) => tokio::select! {
-                outcome = attempt(cluster, resource, function, &context) => outcome,
-                never = Box::pin(self.serve(&context.0, checkpoints)) => match never {},
-            },
+        let outcome = tokio::select! {
+            biased;
+            outcome = attempt(cluster, resource, function, &context) => outcome,
+            cancelled = self.serve(&context.0, checkpoints) => cancelled,
         };
         (context, outcome)
     }
@@ -127,6 +119,7 @@ impl Pass<'_> {
             memos: None,
             own_writes: None,
             parent_state: None,
+            is_partial: false,
             omissions: None,
             checkpoints: None,
             dependencies: None,
@@ -144,9 +137,7 @@ impl Pass<'_> {
         if needs.memo || has_children {
             let resources = self.worker_state.resources();
             scope.memos = Some(resources.memos.clone());
-            if run.cause == Cause::Reconcile {
-                scope.own_writes = Some(resources.own_writes.clone());
-            }
+            scope.own_writes = Some(resources.own_writes.clone());
         }
         let key = self.resource.rules.handlers[run.handler].key.clone();
         (Call { key, run, ..call }, scope)
@@ -194,8 +185,7 @@ impl Pass<'_> {
     pub(super) fn drop_needless_dependencies(&mut self) {
         let Some(subscriptions) = self.worker_state.existing_subscriptions() else { return };
         let mut by_handler = std::mem::take(&mut subscriptions.dependencies);
-        by_handler
-            .retain(|(handler, _)| self.planner(|planner, _| planner.follows_references(*handler)));
+        by_handler.retain(|(handler, _)| self.planner(|planner| planner.can_be_woken(*handler)));
         self.worker_state.subscriptions().dependencies = by_handler;
     }
 
@@ -207,12 +197,17 @@ impl Pass<'_> {
         let secrecy = &self.resource.rules.secrecy;
         let follows_own_secrets =
             !secrecy.is_empty() && needs.bound_to_object.contains(&ObjectExtractor::Live);
-        if !needs.memo && !follows_own_secrets {
+        // A result that is not stored yet may have a value in a `sensitive` field too.
+        let overlaid =
+            if secrecy.is_empty() { None } else { self.planner(|planner| planner.overlaid()) };
+        if !needs.memo && !follows_own_secrets && overlaid.is_none() {
             return None;
         }
         let earlier = self.worker_state.resources().secrets.clone();
         if !secrecy.is_empty() {
-            earlier.lock().remember(secrecy.values_of(object));
+            for state in overlaid.iter().chain([object]) {
+                earlier.lock().remember(secrecy.values_of(state));
+            }
         }
         Some(earlier)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use operator_core::{
     backoff::Backoff,
-    planner::{Cause, HandlerIndex, HandlerKind, Notice, Run, Severity},
+    planner::{Cause, Event, HandlerIndex, HandlerKind, Notice, Reason, Run},
     stored::child_record::ChildRecordChange,
     time::Time,
 };
@@ -18,7 +18,6 @@ use crate::{
     decode::Erased,
     extract::Context,
     handler::{Call, ObjectScope},
-    store::Presence,
 };
 
 /// Marking is retried after the wait for this many failures, which is about two seconds.
@@ -32,13 +31,15 @@ impl<'a> Pass<'a> {
         let mut handlers = self.resource.rules.indexed();
         let sweep = handlers.find(|(_, handler)| matches!(handler.kind, HandlerKind::Sweep));
         let Some((sweep, _)) = sweep else { return Ok(()) };
-        if !self.planner(|planner, object| planner.may_touch_children(object)) {
+        if !self.planner(|planner| planner.may_touch_children()) {
             return Ok(());
         }
         self.record_namespaces_of_format_1();
-        let is_leaving = self.object.is_deleting() || self.presence == Presence::Gone;
-        let claimed =
-            if is_leaving || self.is_draining() { Ok(()) } else { self.claim_as(sweep).await };
+        let claimed = if self.lifecycle().is_deleted() || self.is_draining() {
+            Ok(())
+        } else {
+            self.claim_as(sweep).await
+        };
         let Err(error) = claimed else {
             self.worker_state.must_claim_children = false;
             return Ok(());
@@ -48,13 +49,7 @@ impl<'a> Pass<'a> {
         let retries = claim::will_pass(&error);
         self.worker_state.must_claim_children = retries;
         let sequel = if retries { "retrying" } else { "going on without that" };
-        let notice = Notice {
-            severity: Severity::Warning,
-            reason: "ChildNotMarked",
-            handler: None,
-            message: format!("{error:#}; {sequel}"),
-            detail: None,
-        };
+        let notice = Notice::new(Reason::ChildNotMarked, None, format!("{error:#}; {sequel}"));
         report::publish(self.cluster, self.resource, &self.object, notice);
         if retries {
             Err(clock::now() + Backoff::CONNECTION.delay(RETRY_STEP, self.object.uid()))
@@ -65,7 +60,7 @@ impl<'a> Pass<'a> {
 
     /// A record from before the member `childNamespaces` gets those of the children that exist.
     fn record_namespaces_of_format_1(&mut self) {
-        if !self.planner(|planner, object| planner.lacks_child_namespaces(object)) {
+        if !self.planner(|planner| planner.lacks_child_namespaces()) {
             return;
         }
         let namespaces = places::in_store(self.cluster, self.resource, &self.object);
@@ -86,7 +81,7 @@ impl<'a> Pass<'a> {
         let kinds = self.kinds_to_claim();
         tokio::select! {
             claimed = claim::all(&context, &kinds) => claimed,
-            never = self.serve(&context.0, checkpoints) => match never {},
+            _cancelled = self.serve(&context.0, Some(checkpoints)) => Ok(()),
         }
     }
 
@@ -112,30 +107,12 @@ impl<'a> Pass<'a> {
             let in_use = places::in_store(self.cluster, self.resource, &self.object);
             empty.retain(|name| !in_use.contains(name));
         }
-        self.planner(|planner, _| planner.change_child_record(change));
+        self.tell_planner(Event::ChildRecordChanged(change));
     }
 
     /// Lets running handlers see what the record now says.
     pub(super) fn share_child_record(&mut self) {
-        let record = self.planner(|planner, _| planner.child_record());
+        let record = self.planner(|planner| planner.child_record());
         self.worker_state.resources().parent_state.lock().record = record;
-    }
-
-    /// Answers the daemons that wait for a change of the record.
-    pub(super) async fn serve_daemons(&mut self) {
-        // A request stays in the list until it is answered, since this can be cancelled.
-        while let Some(change) = self.last_request_of_a_daemon() {
-            self.change_child_record(change);
-            let stored = Box::pin(self.store_checkpoint()).await;
-            if let Some((_, reply)) = self.worker_state.resources().checkpoints.pop() {
-                // The daemon may have stopped waiting.
-                let _ = reply.send(stored);
-            }
-        }
-    }
-
-    fn last_request_of_a_daemon(&self) -> Option<ChildRecordChange> {
-        let (change, _) = self.worker_state.handler_resources.as_ref()?.checkpoints.last()?;
-        Some(change.clone())
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use operator_core::{
     object::Object,
-    planner::{HandlerIndex, Outcome, Run},
+    planner::{HandlerIndex, Outcome, Reason, Run},
     time::rounded,
 };
 
@@ -36,6 +36,7 @@ impl Pass<'_> {
         // The sink needs the call's secrets, and those are made from the call's scope. So the call
         // first gets a scope without the sink.
         let (mut call, mut scope) = self.call(run, seen.clone(), decoded);
+        scope.is_partial = matcher.is_partial();
         call.scope = Some(scope.clone());
         scope.edit = Arc::new(self.sink_to_inbox(index, call.secrets().clone()));
         let daemon = Daemon {
@@ -109,7 +110,7 @@ impl Daemon {
                     "cancelled, {} after it was told to stop; have it wait on `Stop`",
                     rounded(function.grace)
                 );
-                let notice = report::warning("DaemonCancelled", &call.key, message);
+                let notice = report::about(&call.key, Reason::DaemonCancelled, message);
                 report::publish(cluster, resource, seen, notice);
                 Outcome { ended: clock::now(), ..Outcome::default() }
             }

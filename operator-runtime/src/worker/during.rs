@@ -1,79 +1,138 @@
 //! What the worker does for an object while one of its handlers runs.
 //!
-//! A handler may run for minutes, and no other worker can touch its object in that time. Three
+//! A handler may run for minutes, and no other worker can touch its object in that time. These
 //! things cannot wait that long:
 //!
-//! - The handler's *checkpoints*: a finished step, or a note of where it will make children. The
-//!   handler goes on only when the checkpoint is in the record on the object.
+//! - The handler's checkpoints, which `checkpoint.rs` stores.
 //! - The object's daemons, whose edits must be written, and which may have to stop.
+//! - kstatus must come to say that work has begun.
 //! - A slow delete handler is *announced*: it is noted in the record, so that another process that
 //!   shares the finalizer goes on waiting for it.
+//! - A call that hangs must hold up neither other objects, nor the deletion of its own object.
 
-use std::{convert::Infallible, time::Duration};
+use std::time::Duration;
 
-use anyhow::anyhow;
 use operator_core::{
-    planner::{ANNOUNCE_AFTER, Cause, Recovery},
-    time::Time,
+    planner::{ANNOUNCE_AFTER, Cause, Event, Fault, FaultKind, Outcome, Reason, Step},
+    time::{Time, rounded},
 };
 use tokio::sync::{mpsc, watch};
 
-use super::{Pass, write::WriteError};
+use super::{
+    Pass,
+    inbox::News,
+    pool::{LONGEST_SEATED, Seat},
+    report,
+    write::WriteError,
+};
 use crate::{
-    Permanent, clock,
-    handler::{Call, Checkpoint, CheckpointRequest},
+    clock,
+    handler::{Call, CheckpointRequest},
     store::Presence,
 };
 
-/// The most writes that are tried for one checkpoint.
-const CHECKPOINT_TRIES: usize = 12;
+/// A call that ends sooner is not worth a write which says that work has begun.
+const SLOW: Duration = Duration::from_secs(1);
+/// How long a call with no `timeout` may go on after its object was deleted.
+const LONGEST_AFTER_DELETION: Duration = Duration::from_secs(600);
 /// How soon to ask again if a daemon's edits are unwritten, and the planner has no write for them.
 const EDIT_RETRY: Duration = Duration::from_millis(250);
 
+type Checkpoints = Option<mpsc::Receiver<CheckpointRequest>>;
+
 impl Pass<'_> {
-    /// Does the work described above. It never returns: the caller drops it when the handler ends.
-    pub(super) async fn serve(
+    /// Does the work described above, until the caller drops it because the handler has returned.
+    /// If it returns, the call is to be cancelled with that outcome.
+    pub(super) async fn serve(&mut self, call: &Call, mut checkpoints: Checkpoints) -> Outcome {
+        let began = clock::now();
+        // Most calls end at once and ask for nothing, so the rest is not even allocated for them.
+        while !self.worker_state.memory.has_daemons() {
+            tokio::select! {
+                Some(request) = next_request(&mut checkpoints) => Box::pin(self.answer(call, request)).await,
+                () = clock::sleep_until(Some(began + SLOW)) => break,
+            }
+        }
+        Box::pin(self.serve_slow_call(call, checkpoints, began)).await
+    }
+
+    async fn serve_slow_call(
         &mut self,
         call: &Call,
-        mut checkpoints: mpsc::Receiver<CheckpointRequest>,
-    ) -> Infallible {
-        let mut changes = None;
-        let mut tend_at = None;
-        if self.worker_state.memory.has_daemons() {
-            changes = self.entry.with_tracked(&self.uid, |tracked| {
-                tracked.signals.get_or_insert_default().changed.subscribe()
-            });
-            tend_at = Some(clock::now());
-        }
-        let mut announce_at = None;
-        if call.run.cause == Cause::Delete {
-            announce_at = Some(clock::now() + ANNOUNCE_AFTER);
-        }
+        mut checkpoints: Checkpoints,
+        began: Time,
+    ) -> Outcome {
+        let mut changes = self.entry.with_tracked(&self.uid, |tracked| {
+            tracked.signals.get_or_insert_default().changed.subscribe()
+        });
+        let has_daemons = self.worker_state.memory.has_daemons();
+        let mut write_at = if has_daemons { Some(began) } else { None };
+        let mut slow_at = if self.resource.rules.kstatus { Some(began + SLOW) } else { None };
+        let mut announce_at =
+            if call.run.cause == Cause::Delete { Some(began + ANNOUNCE_AFTER) } else { None };
+        let mut cancel_at = self.cancel_time(call);
         loop {
+            let is_slow = clock::now() >= began + SLOW;
             tokio::select! {
-                Some((checkpoint, reply)) = checkpoints.recv() => {
-                    let stored = self.checkpoint(call, checkpoint).await;
-                    // The handler may have stopped waiting.
-                    let _ = reply.send(stored);
+                Some(request) = next_request(&mut checkpoints) => self.answer(call, request).await,
+                Some(()) = next_change(&mut changes) => {
+                    cancel_at = cancel_at.or_else(|| self.cancel_time(call));
+                    if has_daemons {
+                        write_at = self.write_during_call(write_at, is_slow).await;
+                    }
                 }
-                Some(()) = next_change(&mut changes) => tend_at = self.tend_daemons(tend_at).await,
-                () = clock::sleep_until(tend_at) => tend_at = self.tend_daemons(tend_at).await,
+                () = clock::sleep_until(write_at) => write_at = self.write_during_call(write_at, is_slow).await,
+                () = clock::sleep_until(slow_at) => { slow_at = None; write_at = self.write_during_call(write_at, true).await; }
                 () = clock::sleep_until(announce_at) => {
-                    announce_at = match self.store_checkpoint().await {
+                    announce_at = match self.store_record().await {
                         Ok(()) => None,
                         Err(_) => Some(clock::now() + ANNOUNCE_AFTER),
                     };
                 }
+                () = give_up_seat(&mut self.seat, began + LONGEST_SEATED) => {}
+                () = clock::sleep_until(cancel_at) => return self.cancel(call),
             }
         }
     }
 
-    /// Stops the daemons that must stop, and writes the daemons' edits.
+    /// When to cancel the call, if its object has been deleted. A clean-up is never cancelled.
+    fn cancel_time(&self, call: &Call) -> Option<Time> {
+        let is_cleanup =
+            matches!(call.run.cause, Cause::Delete | Cause::Unmatched | Cause::Finally);
+        let has_timeout = self.resource.rules.handlers[call.run.handler].retry.timeout.is_some();
+        let is_deleted = self.entry.with_tracked(&self.uid, |tracked| tracked.is_deleted)?;
+        if is_deleted && !is_cleanup && !has_timeout {
+            Some(clock::now() + LONGEST_AFTER_DELETION)
+        } else {
+            None
+        }
+    }
+
+    /// What the handler has put into its `Edit` still counts, so that the delete handlers see it.
+    fn cancel(&self, call: &Call) -> Outcome {
+        let message = format!(
+            "cancelled, {} after the object was deleted; have it wait on `Stop`, or give it a `timeout`",
+            rounded(LONGEST_AFTER_DELETION)
+        );
+        let notice = report::about(&call.key, Reason::HandlerCancelled, message.clone());
+        report::publish(self.cluster, self.resource, &self.object, notice);
+        Outcome {
+            fault: Some(Fault { kind: FaultKind::Waiting(None), message, reason: None }),
+            interrupted: true,
+            changes: call.changes(call.take_edits()),
+            ended: clock::now(),
+            ..Outcome::default()
+        }
+    }
+
+    /// Stops the daemons that must stop, and makes the next write that is due.
     ///
     /// Returns when to call this again. The caller passes that time back as `next_write`, so that a
     /// call for a change in between does not cut a back-off short.
-    async fn tend_daemons(&mut self, next_write: Option<Time>) -> Option<Time> {
-        let presence = self.catch_up_for_daemons()?;
+    async fn write_during_call(&mut self, next_write: Option<Time>, is_slow: bool) -> Option<Time> {
+        let is_in_store = self.catch_up_during_call();
+        if !is_in_store {
+            return None;
+        }
         self.serve_daemons().await;
         if next_write.is_some_and(|time| time > clock::now()) {
             return next_write;
@@ -83,107 +142,62 @@ impl Pass<'_> {
         {
             return Some(retry_at);
         }
-        let pause = match self.planner(|planner, object| planner.flush(object)) {
+        let mut matcher = self.matcher();
+        let pause = match self.planner(|planner| planner.flush(&mut matcher, is_slow)) {
             None => EDIT_RETRY,
-            Some(write) => match self.write(&write).await {
-                Err(WriteError { recovery: Recovery::Reread(time), .. }) => return Some(time),
-                Ok(()) | Err(WriteError { recovery: Recovery::Replan, .. }) => Duration::ZERO,
+            Some(write) => match self.begin_and_write(write).await {
+                Err(WriteError { reread_at: Some(time), .. }) => return Some(time),
+                Ok(()) | Err(WriteError { reread_at: None, .. }) => Duration::ZERO,
             },
         };
-        let has_more = self.worker_state.memory.has_outcome() && presence == Presence::Present;
+        let has_more =
+            self.worker_state.memory.has_queued_changes() && self.presence == Presence::Present;
         if has_more { Some(clock::now() + pause) } else { None }
     }
 
     /// Like `catch_up`, but reads only the daemons' messages, and stops the daemons that the newest
-    /// state no longer wants. Returns the object's presence, or `None` if it has left the store.
+    /// state no longer wants. Returns `false` if the object has left the store.
     ///
-    /// Triggers stay in the inbox. If the planner got a trigger for the running handler now, that
-    /// handler's outcome would clear the trigger, and the change would be missed.
-    fn catch_up_for_daemons(&mut self) -> Option<Presence> {
+    /// Wakes stay in the inbox. If the planner got a wake for the running handler now, that handler's
+    /// outcome would clear the wake, and the change would be missed.
+    fn catch_up_during_call(&mut self) -> bool {
         let mut state = self.entry.lock();
-        let tracked = state.tracked(&self.uid)?;
+        let Some(tracked) = state.tracked(&self.uid) else { return false };
         let edits = std::mem::take(&mut tracked.inbox().daemon_edits);
         let requests = std::mem::take(&mut tracked.inbox().checkpoints);
-        let newest = tracked.newest.clone();
-        let presence = tracked.presence;
+        let news = News::of(tracked);
         drop(state);
 
-        if newest.version != self.stored.version {
-            self.set_state(newest);
-        }
-        if presence == Presence::Gone {
-            self.worker_state.memory.mark_gone();
-        }
-        self.planner(|planner, _| planner.set_in_scope(presence != Presence::OutOfScope));
+        self.take_in(news);
         let mut matcher = self.matcher();
-        while let Some(daemon) =
-            self.planner(|planner, object| planner.daemon_to_stop(object, &mut matcher))
-        {
+        while let Some(daemon) = self.planner(|planner| planner.daemon_to_stop(&mut matcher)) {
+            self.tell_planner(Event::Began(&Step::StopDaemon(daemon)));
             self.stop_daemon(daemon);
         }
-        for (daemon, patch) in edits {
-            self.planner(|planner, _| planner.edited(daemon, vec![patch]));
+        self.pass_on_daemon_edits(edits);
+        if !requests.is_empty() {
+            self.worker_state.resources().checkpoints.extend(requests);
         }
-        self.worker_state.resources().checkpoints.extend(requests);
-        Some(presence)
+        true
     }
+}
 
-    /// Gives a checkpoint of the running handler to the planner, and stores it.
-    async fn checkpoint(&mut self, call: &Call, checkpoint: Checkpoint) -> anyhow::Result<()> {
-        let run = &call.run;
-        match checkpoint {
-            Checkpoint::Children(change) => self.change_child_record(change),
-            Checkpoint::Step(id, result) => {
-                self.planner(|planner, object| planner.step_finished(run, object, &id, result))
-                    .map_err(|why| Permanent::new(why.to_string()))?;
-                // What the handler has put into its `Edit` so far is written with the step.
-                if let Some(scope) = &call.scope {
-                    let edits = call.take_edits();
-                    self.planner(|planner, _| planner.step_edited(run, &scope.object, edits));
-                }
-            }
-        }
-        self.store_checkpoint().await
-    }
-
-    /// Writes until the record on the object has every checkpoint that the planner was given.
-    pub(super) async fn store_checkpoint(&mut self) -> anyhow::Result<()> {
-        let mut refusal = None;
-        for _ in 0..CHECKPOINT_TRIES {
-            let Some(write) = self.planner(|planner, object| planner.checkpoint(object)) else {
-                if self.worker_state.memory.has_step_edits() && self.presence != Presence::Gone {
-                    return Err(refusal
-                        .unwrap_or_else(|| anyhow!("the handler's edits cannot be written yet")));
-                }
-                self.share_child_record();
-                return Ok(());
-            };
-            let Err(WriteError { failure, recovery }) = self.write(&write).await else { continue };
-            match recovery {
-                // The planner may drop an edit that the server rejects, and the step is then stored
-                // without the edit.
-                Recovery::Replan if self.worker_state.memory.has_step_edits() => {
-                    refusal = Some(failure.into());
-                }
-                Recovery::Replan => return Err(failure.into()),
-                Recovery::Reread(time) => {
-                    clock::sleep_until(Some(time)).await;
-                    let was_read = self.reread().await.is_ok();
-                    let can_be_written = matches!(
-                        self.presence,
-                        Presence::Present | Presence::FilteredOut | Presence::OutOfScope
-                    );
-                    if !was_read || !can_be_written {
-                        return Err(failure.into());
-                    }
-                }
-            }
-        }
-        Err(anyhow!("the object keeps changing"))
-    }
+async fn next_request(checkpoints: &mut Checkpoints) -> Option<CheckpointRequest> {
+    checkpoints.as_mut()?.recv().await
 }
 
 /// Waits for the object's next change. Returns `None` at once if there is nothing to listen to.
 async fn next_change(changes: &mut Option<watch::Receiver<()>>) -> Option<()> {
     changes.as_mut()?.changed().await.ok()
+}
+
+/// Gives up the worker's seat at `time`. It never returns if there is no seat to give up.
+async fn give_up_seat(seat: &mut Option<&mut Seat>, time: Time) {
+    match seat {
+        Some(seat) if !seat.is_given_up() => {
+            clock::sleep_until(Some(time)).await;
+            seat.give_up().await;
+        }
+        _ => std::future::pending().await,
+    }
 }

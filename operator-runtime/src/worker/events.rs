@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use operator_core::{
     object::Object,
-    planner::{Cause, EventKind, HandlerKind, Run},
+    planner::{Cause, Event, EventKind, HandlerKind, Run},
 };
 
 use super::Pass;
@@ -33,14 +33,15 @@ impl Pass<'_> {
                 continue;
             }
             // A handler that got the event for its own write would write again, without end.
-            let is_own_write = self.worker_state.memory.take_authorship(stored.version, index);
+            let is_own_write = self.worker_state.memory.has_written(index, stored.version);
             let matches =
-                self.planner(|planner, _| planner.wants_event(index, &object, &mut matcher));
+                self.planner_at(&object, |planner| planner.wants_event(index, &mut matcher));
             if matches && !is_own_write {
                 let timeout = handler.retry.timeout;
                 let run = Run::unplanned(index, Cause::Event(kind), clock::now(), timeout);
                 self.run_handler(run, object.clone(), &mut matcher).await;
             }
         }
+        self.tell_planner(Event::EventDelivered(stored.version));
     }
 }

@@ -4,25 +4,36 @@
 //! may leave messages in the object's [`Inbox`]. Between two steps the worker *catches up*: it
 //! takes both from the entry, and tells the planner.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::VecDeque, sync::Arc};
 
 use operator_core::{
+    children::Cascade,
     object::Object,
-    planner::{HandlerIndex, HandlerKind, Rules, Trigger},
+    planner::{Author, Event, HandlerIndex, Wake},
+    status::Patch,
 };
 
 use super::Pass;
 use crate::{
     handler::span,
-    store::{ChildChange, EndedDaemon, Inbox, Presence},
+    store::{ChildChange, EndedDaemon, Inbox, Presence, StoredObject, TrackedObject},
 };
 
-/// A handler to trigger. Triggers with the same target merge, and the last reason is kept.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Target {
-    handler: HandlerIndex,
-    /// Another of the object's reconcilers made the change, so the two may be in a loop.
-    is_from_own_handler: bool,
+/// What the store knows about the object. It is copied out, so that the entry's lock is short.
+pub(super) struct News {
+    newest: StoredObject,
+    presence: Presence,
+    cascade: Option<Cascade>,
+}
+
+impl News {
+    pub(super) fn of(tracked: &TrackedObject) -> Self {
+        Self {
+            newest: tracked.newest.clone(),
+            presence: tracked.presence,
+            cascade: tracked.cascade,
+        }
+    }
 }
 
 impl Pass<'_> {
@@ -39,11 +50,19 @@ impl Pass<'_> {
         {
             tracked.inbox().events = std::mem::take(&mut inbox.events);
         }
-        self.worker_state.memory.note_cascade(tracked.cascade);
-        let newest = tracked.newest.clone();
-        let presence = tracked.presence;
+        let news = News::of(tracked);
         drop(state);
 
+        let has_changed = self.take_in(news);
+        let has_messages = inbox.is_some();
+        if let Some(inbox) = inbox {
+            self.read_inbox(*inbox);
+        }
+        has_changed || has_messages
+    }
+
+    /// Returns whether the object's state or presence has changed.
+    pub(super) fn take_in(&mut self, News { newest, presence, cascade }: News) -> bool {
         let has_new_state = newest.version != self.stored.version;
         if has_new_state {
             self.set_state(newest);
@@ -57,15 +76,8 @@ impl Pass<'_> {
             self.worker_state.stale = true;
         }
         self.presence = presence;
-        self.planner(|planner, _| planner.set_in_scope(presence != Presence::OutOfScope));
-        if presence == Presence::Gone {
-            self.worker_state.memory.mark_gone();
-        }
-        let has_messages = inbox.is_some();
-        if let Some(inbox) = inbox {
-            self.read_inbox(*inbox);
-        }
-        has_new_state || has_new_presence || has_messages
+        self.cascade = cascade;
+        has_new_state || has_new_presence
     }
 
     fn read_inbox(&mut self, inbox: Inbox) {
@@ -87,64 +99,48 @@ impl Pass<'_> {
             self.worker_state.resources().checkpoints.extend(checkpoints);
         }
         if let Some(first) = first {
-            self.planner(|planner, _| planner.recall(&Object::shared(&first.json.text())));
+            self.planner_at(&Arc::new(Object::shared(&first.json.text())), |planner| {
+                planner.recall()
+            });
         }
         self.events.extend(events);
         if events_dropped > 0 {
             let _entered = span(&self.object, "").entered();
             tracing::warn!("`on::event` cannot keep up; {events_dropped} events were dropped");
         }
-        self.pass_on_triggers(triggers, children);
-        for (daemon, patch) in daemon_edits {
-            self.planner(|planner, _| planner.edited(daemon, vec![patch]));
+        for (handler, trigger) in triggers {
+            self.tell_planner(Event::Woken(Wake::Reader(handler, trigger)));
         }
+        for (change, trigger) in children {
+            let author = self.take_author(change);
+            self.tell_planner(Event::Woken(Wake::Child { author, trigger }));
+        }
+        self.pass_on_daemon_edits(daemon_edits);
         for EndedDaemon { run, seen, outcome } in daemons_ended {
             if let Some(resources) = &mut self.worker_state.handler_resources {
                 resources.daemons.retain(|(daemon, _)| *daemon != run.handler);
             }
-            self.planner(|planner, _| planner.finished(&run, &seen, outcome));
+            self.tell_planner(Event::Finished { run: &run, seen: &seen, outcome });
         }
     }
 
-    /// Tells the planner which handlers are triggered: those named in `triggers`, and for each
-    /// change of a child every reconciler but the one that made the change.
-    fn pass_on_triggers(
-        &mut self,
-        triggers: Vec<(HandlerIndex, Arc<Trigger>)>,
-        children: Vec<(ChildChange, Arc<Trigger>)>,
-    ) {
-        let rules = &self.resource.rules;
-        let mut merged = BTreeMap::new();
-        for (handler, reason) in triggers {
-            merged.insert(Target { handler, is_from_own_handler: false }, reason);
-        }
-        for (change, reason) in children {
-            let author = self.take_author(change);
-            // The sweep is the SDK's own handler for children. It puts marks on them, and the
-            // reconcilers run after that anyway.
-            if author.as_ref().is_some_and(|author| is_sweep(rules, author)) {
-                continue;
-            }
-            for (index, handler) in rules.indexed() {
-                let is_author = author.as_ref() == Some(&handler.key);
-                if matches!(handler.kind, HandlerKind::Reconcile) && !is_author {
-                    let target = Target { handler: index, is_from_own_handler: author.is_some() };
-                    merged.insert(target, reason.clone());
-                }
-            }
-        }
-        for (Target { handler, is_from_own_handler }, reason) in merged {
-            self.planner(|planner, _| planner.trigger(handler, reason, is_from_own_handler));
+    pub(super) fn pass_on_daemon_edits(&mut self, edits: VecDeque<(HandlerIndex, Patch)>) {
+        for (handler, patch) in edits {
+            self.tell_planner(Event::Edited {
+                handler,
+                changes: vec![patch].into(),
+                generation: None,
+            });
         }
     }
 
-    /// The key of the object's handler that made `change`; `None` if somebody else made it.
-    fn take_author(&self, change: ChildChange) -> Option<Arc<str>> {
-        self.worker_state.handler_resources.as_ref()?.own_writes.take(change)
+    fn take_author(&self, change: ChildChange) -> Author {
+        if change == ChildChange::Unknown {
+            return Author::Unknown;
+        }
+        let resources = self.worker_state.handler_resources.as_ref();
+        let key = resources.and_then(|resources| resources.own_writes.take(change));
+        let handler = key.and_then(|key| self.resource.rules.index_of(&key));
+        handler.map_or(Author::Other, Author::Handler)
     }
-}
-
-fn is_sweep(rules: &Rules, key: &str) -> bool {
-    let mut handlers = rules.handlers.iter();
-    handlers.any(|handler| matches!(handler.kind, HandlerKind::Sweep) && *handler.key == *key)
 }

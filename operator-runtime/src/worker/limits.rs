@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use operator_core::planner::{Handler, HandlerIndex, Matcher, Step};
+use operator_core::planner::{HandlerIndex, Permits, Step};
 
 use super::Pass;
 use crate::{
@@ -17,10 +17,9 @@ use crate::{
 
 type Tickets = Vec<(HandlerIndex, Arc<Ticket>)>;
 
-/// The [`Matcher`] for one call of the planner. It adds `permits` to an [`ObjectMatcher`], and
-/// sorts the object's tickets by what the planner asks for.
-struct LimitedMatcher<'m, 'a> {
-    matcher: &'m mut ObjectMatcher<'a>,
+/// The [`Permits`] for one call of the planner. It sorts the object's tickets by what the planner
+/// asks for.
+struct Limits<'a> {
     resource: &'a Resource,
     entry: &'a Arc<StoreEntry>,
     /// See [`Pass::is_ready`].
@@ -35,15 +34,7 @@ struct LimitedMatcher<'m, 'a> {
     waiting: Tickets,
 }
 
-impl Matcher for LimitedMatcher<'_, '_> {
-    fn decodes(&mut self, handler: &Handler) -> Result<(), String> {
-        self.matcher.decodes(handler)
-    }
-
-    fn accepts(&mut self, handler: &Handler) -> Result<bool, String> {
-        self.matcher.accepts(handler)
-    }
-
+impl Permits for Limits<'_> {
     fn debounces(&self) -> bool {
         self.debounces
     }
@@ -86,7 +77,7 @@ impl<'a> Pass<'a> {
     /// Whether the kinds of the object's children have been listed, under the present Lease, in the
     /// other namespaces where the object's record says that it has children.
     fn are_children_elsewhere_listed(&mut self) -> bool {
-        let recorded = self.planner(|planner, object| planner.child_namespaces(object));
+        let recorded = self.planner(|planner| planner.child_namespaces());
         let since = Some(self.lease.acquired);
         self.resource.child_kinds.iter().all(|kind| {
             let lists = &self.cluster.resources[*kind].lists;
@@ -105,8 +96,7 @@ impl<'a> Pass<'a> {
     /// Asks the planner for the next step. `is_ready` is the answer of [`Self::is_ready`]. If the
     /// step leads to a call that needs a ticket, that ticket is in `self.ticket` afterwards.
     pub(super) fn plan(&mut self, matcher: &mut ObjectMatcher<'a>, is_ready: bool) -> Step {
-        let mut limited = LimitedMatcher {
-            matcher,
+        let mut limits = Limits {
             resource: self.resource,
             entry: self.entry,
             is_ready,
@@ -115,12 +105,15 @@ impl<'a> Pass<'a> {
             granted: None,
             waiting: Vec::new(),
         };
-        let step = self.planner(|planner, object| planner.plan(object, &mut limited));
-        let LimitedMatcher { mut unasked, granted, mut waiting, .. } = limited;
+        let step = self.planner(|planner| {
+            let agenda = planner.observe(matcher);
+            planner.plan(agenda, &mut limits)
+        });
+        let Limits { mut unasked, granted, mut waiting, .. } = limits;
 
         // If the planner has nothing to do, it has looked at every handler, and the unasked tickets
         // are no longer needed. Otherwise it may have stopped early, so they keep their places.
-        if !matches!(step, Step::Wait(_) | Step::Forget) {
+        if !matches!(step, Step::Wait(_) | Step::Limited(_) | Step::Forget) {
             waiting.append(&mut unasked);
         }
         if let Step::Run(_) = step {

@@ -7,17 +7,19 @@
 //! An object has one worker at a time, and a pass is cancelled as soon as this replica no longer
 //! holds the Lease of the object's shard.
 //!
-//! This file begins and ends a pass, and `steps.rs` has the loop in between. The other files each
+//! `pool.rs` runs the workers. This file begins and ends a pass, and `steps.rs` has the loop in between. The other files each
 //! add the methods of [`Pass`] for one kind of step.
 
 mod attempt;
 mod call;
+mod checkpoint;
 mod children;
 mod daemon;
 mod during;
 mod events;
 mod inbox;
 mod limits;
+mod pool;
 mod prediction;
 mod report;
 mod steps;
@@ -27,8 +29,9 @@ mod write;
 use std::{collections::VecDeque, sync::Arc};
 
 use operator_core::{
+    children::Cascade,
     object::Object,
-    planner::{EventKind, HandlerIndex, Memory, Notice, Planner},
+    planner::{Event, EventKind, HandlerIndex, Lifecycle, Memory, Notice, Planner},
     time::Time,
 };
 
@@ -41,7 +44,11 @@ use crate::{
     store::{Presence, Priority, StoreEntry, StoredObject, Ticket, TrackedObject, WorkerState},
 };
 
-pub(crate) use self::prediction::{LONGEST_CALL, Prediction, predict};
+use self::pool::Seat;
+pub(crate) use self::{
+    pool::run,
+    prediction::{LONGEST_CALL, Prediction, predict},
+};
 
 /// One worker's pass over one object.
 struct Pass<'a> {
@@ -63,6 +70,14 @@ struct Pass<'a> {
     object: Arc<Object>,
     /// The object's presence as of the last `catch_up`.
     presence: Presence,
+    /// How the object is being deleted, as far as the watch had shown by then.
+    cascade: Option<Cascade>,
+    /// The planner's last step was to wait for a handler's limit.
+    is_limited: bool,
+    /// Warnings that are published once the rival that they are about has been looked up.
+    about_a_rival: Vec<Notice>,
+    /// The worker's place in the pool. `None` in a pass for the command `plan`.
+    seat: Option<&'a mut Seat>,
     /// Watch events that were taken from the inbox, and that `on::event` has yet to get.
     events: VecDeque<(EventKind, StoredObject)>,
     /// The granted ticket of the handler that is about to be called, if that handler has a limit.
@@ -81,23 +96,6 @@ enum End {
     Yield,
     /// The object is gone or out of scope, and this was its last pass.
     Forget,
-}
-
-/// One worker. It makes one pass after another, until its task is cancelled.
-pub(crate) async fn work(env: Env, registry: Arc<Registry>) {
-    let queue = &env.cluster.queue;
-    loop {
-        let entry = queue.next().await;
-        let mut requeue_at = None;
-        if let Some(mut pass) = Pass::begin(&env, &registry, &entry) {
-            let lease = pass.lease.clone();
-            // If the Lease is lost, the pass has no end, and its worker state is dropped.
-            if let Some(end) = lease.fence(pass.run()).await {
-                requeue_at = pass.end(end);
-            }
-        }
-        queue.release(&entry, requeue_at);
-    }
 }
 
 /// Whether an object that has had no pass yet may have its first now.
@@ -125,6 +123,7 @@ fn first_worker_state(resource: &Resource, tracked: &TrackedObject) -> Box<Worke
         memory: Memory::new(tracked.existed_at_start),
         decodable: None,
         stale: false,
+        is_gone_out_of_scope: false,
         version_reads: 0,
         must_claim_children: !resource.child_kinds.is_empty(),
         handler_resources: None,
@@ -161,6 +160,7 @@ impl<'a> Pass<'a> {
         }
         let uid = tracked.uid.clone();
         let stored = tracked.newest.clone();
+        let cascade = tracked.cascade;
         drop(state);
 
         let object = Arc::new(Object::shared(&stored.json.text()));
@@ -180,6 +180,10 @@ impl<'a> Pass<'a> {
             stored,
             object,
             presence,
+            cascade,
+            is_limited: false,
+            about_a_rival: Vec::new(),
+            seat: None,
             events: VecDeque::new(),
             ticket: None,
             prediction: None,
@@ -188,7 +192,11 @@ impl<'a> Pass<'a> {
 
     /// Ends the pass. Returns when to queue the object, even if nothing wakes it.
     fn end(mut self, end: End) -> Option<Time> {
-        let trouble = self.planner(|planner, object| planner.trouble(object));
+        let mut trouble = self.planner(|planner| planner.trouble());
+        trouble.limited = self.is_limited;
+        for notice in std::mem::take(&mut self.about_a_rival) {
+            report::publish(self.cluster, self.resource, &self.object, notice);
+        }
         self.drop_needless_dependencies();
         if let End::Wait(_) = end {
             self.give_up_tickets();
@@ -228,33 +236,67 @@ impl<'a> Pass<'a> {
         self.resource.served().is_some_and(|served| served.status_subresource)
     }
 
+    /// The store knows of a deletion or a scope that the object's state does not show.
+    fn lifecycle(&self) -> Lifecycle {
+        let shown = Lifecycle::of(&self.object);
+        // `None` is the least, so a state that no longer shows the cascade does not erase it.
+        let cascade = self.cascade.max(shown.cascade());
+        match self.presence {
+            Presence::OutOfScope => {
+                Lifecycle::OutOfScope { exists: !self.worker_state.is_gone_out_of_scope }
+            }
+            Presence::Gone => Lifecycle::Gone(cascade),
+            _ if shown.is_deleted() => Lifecycle::Deleting(cascade),
+            _ => Lifecycle::Live,
+        }
+    }
+
     /// Calls the planner with the object's memory and state. The notices that the planner raises
     /// are then published as log lines and Events.
-    fn planner<T>(&mut self, ask: impl FnOnce(&mut Planner<'_>, &Object) -> T) -> T {
+    fn planner<T>(&mut self, ask: impl FnOnce(&mut Planner<'_>) -> T) -> T {
         let mut notices: Vec<Notice> = Vec::new();
         let mut planner = Planner {
             status_subresource: self.has_status_subresource(),
+            lifecycle: self.lifecycle(),
             rules: &self.resource.rules,
+            object: &self.object,
             memory: &mut self.worker_state.memory,
             now: clock::now(),
             notices: &mut notices,
         };
-        let answer = ask(&mut planner, &self.object);
+        let answer = ask(&mut planner);
         for notice in notices {
             match &mut self.prediction {
                 Some(prediction) => prediction.note(notice),
+                None if notice.has_a_rival() => self.about_a_rival.push(notice),
                 None => report::publish(self.cluster, self.resource, &self.object, notice),
             }
         }
         answer
     }
 
-    /// What decodes the present state for handlers, and asks their `when`.
-    fn matcher(&self) -> ObjectMatcher<'a> {
+    /// Like [`Self::planner`], for a state of the object other than the present state.
+    fn planner_at<T>(&mut self, state: &Arc<Object>, ask: impl FnOnce(&mut Planner<'_>) -> T) -> T {
+        let present = std::mem::replace(&mut self.object, state.clone());
+        let answer = self.planner(ask);
+        self.object = present;
+        answer
+    }
+
+    fn tell_planner(&mut self, event: Event<'_>) {
+        self.planner(|planner| planner.handle(event));
+    }
+
+    /// What decodes the present state for handlers, and asks their `when`. Whatever earlier handlers
+    /// have returned and the server has not stored is laid over that state.
+    fn matcher(&mut self) -> ObjectMatcher<'a> {
         // An object that no longer decodes must still be cleaned up, so an earlier state may serve.
-        let is_leaving = self.object.is_deleting() || self.presence == Presence::Gone;
-        let fallback = if is_leaving { self.worker_state.decodable.clone() } else { None };
-        let json = self.stored.json.text();
+        let fallback =
+            if self.lifecycle().is_deleted() { self.worker_state.decodable.clone() } else { None };
+        let json = match self.planner(|planner| planner.overlaid()) {
+            Some(overlaid) => overlaid.json(),
+            None => self.stored.json.text(),
+        };
         ObjectMatcher::new(&self.functions.handlers, json, fallback, &self.object)
     }
 

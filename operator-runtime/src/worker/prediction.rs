@@ -10,9 +10,9 @@ use operator_core::{
     client::{DryRun, Verb, garbled},
     failure::Failure,
     json::{self, patch},
-    object::Object,
+    object::{Object, writers},
     planner::{
-        Cause, Fault, FaultKind, GAVE_UP, HandlerIndex, HandlerKind, Notice, Outcome, Run,
+        Cause, Event, Fault, FaultKind, HandlerIndex, HandlerKind, Notice, Outcome, Reason, Run,
         Severity, State, Write,
     },
     resource::Version,
@@ -84,8 +84,9 @@ impl Prediction {
     /// Takes a notice of the planner, in place of the log and the Events.
     pub(super) fn note(&mut self, notice: Notice) {
         // `note_fault` reports a handler's failure, without the time of its next attempt.
-        let is_handler_failure = notice.reason == "HandlerFailed" || notice.reason == GAVE_UP;
-        if notice.severity == Severity::Info || is_handler_failure {
+        let is_handler_failure =
+            matches!(notice.reason, Reason::HandlerFailed | Reason::HandlerGaveUp);
+        if notice.reason.severity() == Severity::Info || is_handler_failure {
             return;
         }
         self.problems.push(match notice.handler {
@@ -125,7 +126,7 @@ impl Pass<'_> {
         let rules = &self.resource.rules;
         let mut matcher =
             ObjectMatcher::new(&self.functions.handlers, self.stored.json.text(), None, &object);
-        let statuses = self.planner(|planner, object| planner.explain(object, &mut matcher));
+        let statuses = self.planner(|planner| planner.explain(&mut matcher));
         let Some(prediction) = &mut self.prediction else { return };
         for status in &statuses {
             let has_run = prediction.runs.iter().any(|(key, _)| *key == status.handler);
@@ -154,7 +155,7 @@ impl Pass<'_> {
         // A daemon is assumed to keep running.
         if run.cause != Cause::Daemon {
             let outcome = Outcome { ended: clock::now(), ..Outcome::default() };
-            self.planner(|planner, _| planner.finished(run, seen, outcome));
+            self.tell_planner(Event::Finished { run, seen, outcome });
         }
         true
     }
@@ -188,7 +189,7 @@ impl Pass<'_> {
             self.note_fault(key, fault);
         }
         let has_failed = outcome.fault.as_ref().is_some_and(|fault| !is_wait(fault));
-        let has_written = DryRun::count() > writes_before || !outcome.patches.is_empty();
+        let has_written = DryRun::count() > writes_before || !outcome.changes.patches.is_empty();
         // A deletion carries no value, and the second call would find the child gone.
         if has_written && !has_failed && call.run.cause != Cause::Delete {
             let (_, again) = DryRun::repeating(self.attend(call.clone())).await;
@@ -222,7 +223,7 @@ impl Pass<'_> {
         patch::merge(&mut next, &write.patch);
         // The record is the SDK's own, and the server could refuse a status that is incomplete only
         // because a handler was not called. Neither is worth a dry run.
-        let is_unknown_status = prediction.is_status_unknown && write.to_status();
+        let is_unknown_status = prediction.is_status_unknown && write.to_status;
         if !write.is_for_record() && !is_unknown_status {
             self.dry_run(&prediction.live, write, &mut next).await?;
         }
@@ -231,6 +232,10 @@ impl Pass<'_> {
         let version = number.to_string();
         let metadata = json!({"metadata": {"resourceVersion": version, "managedFields": null}});
         patch::merge(&mut next, &metadata);
+        // The reply to a dry run has replaced the metadata, and with it the store's summary.
+        if let Some(summary) = self.object.value()["metadata"].get(writers::KEY) {
+            next["metadata"][writers::KEY] = summary.clone();
+        }
         let stored = StoredObject {
             json: next.to_string().into_bytes().into(),
             version: Version::parse(&version),
@@ -242,7 +247,7 @@ impl Pass<'_> {
     /// Has the server check `next`, and takes the server's defaults and pruning into `next`. The
     /// patch goes all the way from `live`, since the server has stored none of the earlier writes.
     async fn dry_run(&self, live: &Object, write: &Write, next: &mut Value) -> Result<(), Failure> {
-        let part = match (self.has_status_subresource(), write.to_status()) {
+        let part = match (self.has_status_subresource(), write.to_status) {
             (false, _) => WrittenPart::Whole,
             (true, true) => WrittenPart::Status,
             (true, false) => WrittenPart::AllButStatus,
@@ -290,5 +295,5 @@ fn is_wait(fault: &Fault) -> bool {
 fn succeeded_differently(first: &Outcome, second: &Outcome) -> bool {
     first.fault.is_none()
         && second.fault.is_none()
-        && format!("{:?}", first.patches) != format!("{:?}", second.patches)
+        && first.changes.patches != second.changes.patches
 }

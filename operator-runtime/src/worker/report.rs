@@ -8,11 +8,12 @@ use std::sync::{Arc, atomic::Ordering};
 use operator_core::{
     client::DryRun,
     events::{Note, Subject},
-    object::{Object, kopf},
-    planner::{Notice, RECOVERED, Severity},
+    object::{Object, kopf, writers},
+    planner::{Notice, Reason, Severity},
     redact::one_line,
 };
 
+use super::Pass;
 use crate::{
     EventPolicy,
     cluster::{Cluster, Resource},
@@ -39,18 +40,35 @@ pub(super) fn notice_kopf(cluster: &Cluster, resource: &Resource, object: &Objec
     }
 }
 
-/// A warning about the handler with the key `handler`. `reason` is the Event's reason.
-pub(super) fn warning(reason: &'static str, handler: &Arc<str>, message: String) -> Notice {
-    let handler = Some(handler.clone());
-    Notice { severity: Severity::Warning, reason, handler, message, detail: None }
+impl Pass<'_> {
+    /// Publishes the warnings that a write keeps being undone. The store has no `managedFields`, so
+    /// the object is read once to find out who the rival is.
+    pub(super) async fn name_the_rival(&mut self) {
+        let object = self.cluster.api.get_optional(&self.object_path()).await.ok().flatten();
+        let rival = object
+            .as_ref()
+            .and_then(|object| writers::last_foreign_writer(object, &self.cluster.name));
+        for mut notice in std::mem::take(&mut self.about_a_rival) {
+            if let Some(rival) = rival {
+                notice.message += &format!("; the last other writer was {rival:?}");
+            }
+            publish(self.cluster, self.resource, &self.object, notice);
+        }
+    }
+}
+
+/// A notice about the handler with the key `handler`.
+pub(super) fn about(handler: &Arc<str>, reason: Reason, message: String) -> Notice {
+    Notice::new(reason, Some(handler.clone()), message)
 }
 
 /// Logs a notice. It also becomes an Event if it is a warning, an error or a recovery from those,
 /// or if the operator posts all Events. The notice's `detail` goes only into the log.
 pub(super) fn publish(cluster: &Cluster, resource: &Resource, object: &Object, notice: Notice) {
-    let Notice { severity, reason, handler, mut message, detail } = notice;
+    let Notice { reason, handler, mut message, detail } = notice;
+    let severity = reason.severity();
     // A success is by far the most common notice, and quotes nothing.
-    if reason != "Succeeded" {
+    if reason != Reason::Succeeded {
         message = resource.rules.secrecy.values_of(object).scrub(&message);
     }
     let message = one_line(&message).into_owned();
@@ -65,7 +83,9 @@ pub(super) fn publish(cluster: &Cluster, resource: &Resource, object: &Object, n
     });
 
     let warning = severity > Severity::Info;
-    let is_event = warning || reason == RECOVERED || cluster.recorder.policy == EventPolicy::All;
+    let is_event = warning
+        || reason == Reason::HandlerRecovered
+        || cluster.recorder.policy == EventPolicy::All;
     if !is_event {
         return;
     }
@@ -78,5 +98,5 @@ pub(super) fn publish(cluster: &Cluster, resource: &Resource, object: &Object, n
         DryRun::warn(|| message.clone());
     }
     let subject = Subject::of(object);
-    cluster.recorder.post(Note { subject, warning, reason: reason.into(), message });
+    cluster.recorder.post(Note { subject, warning, reason: reason.as_str().into(), message });
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use operator_core::planner::{HandlerKind, Recovery, Step, Write};
+use operator_core::planner::{Event, HandlerKind, Step, Write};
 
 use super::{End, Pass, write::WriteError};
 use crate::{clock, registry::ObjectMatcher, store::Presence};
@@ -45,7 +45,7 @@ impl Pass<'_> {
             return Break(End::Wait(None));
         }
         if self.presence == Presence::OutOfScope
-            && self.planner(|planner, object| planner.gives_up_leaving(object))
+            && self.planner(|planner| planner.gives_up_leaving())
         {
             return Break(End::Forget);
         }
@@ -58,7 +58,7 @@ impl Pass<'_> {
             return Break(End::Wait(None));
         }
         // Rare steps are boxed, here and elsewhere, to keep each worker's future small.
-        if let Some(recorded) = self.planner(|planner, object| planner.version_to_compare(object))
+        if let Some(recorded) = self.planner(|planner| planner.version_to_compare())
             && let Err(retry_at) = Box::pin(self.move_to_version(recorded)).await
         {
             return Break(End::Wait(Some(retry_at)));
@@ -80,6 +80,21 @@ impl Pass<'_> {
         let mut matcher = self.matcher();
         let step = self.plan(&mut matcher, is_ready);
         self.save_state_for_delete_handlers(&matcher);
+        if !self.about_a_rival.is_empty() {
+            Box::pin(self.name_the_rival()).await;
+        }
+        if let Step::Run(_) | Step::StartDaemon(_) = step {
+            if self.is_draining() {
+                return Break(self.end_for_drain());
+            }
+            // The next handler is for a worker that has a seat.
+            if self.seat.as_ref().is_some_and(|seat| seat.is_given_up()) {
+                return Break(End::Yield);
+            }
+        }
+        self.tell_planner(Event::Began(&step));
+        self.is_limited = matches!(step, Step::Limited(_));
+
         let has_events = !self.events.is_empty();
         match step {
             Step::Write(write) => {
@@ -90,18 +105,22 @@ impl Pass<'_> {
                 return self.take_write_step(&write).await;
             }
             Step::StopDaemon(daemon) => self.stop_daemon(daemon),
-            Step::Run(_) | Step::StartDaemon(_) if self.is_draining() => {
-                return Break(self.end_for_drain());
-            }
             Step::Run(run) => self.run_handler(run, self.object.clone(), &mut matcher).await,
             Step::StartDaemon(run) => self.start_daemon(run, &mut matcher),
-            Step::Wait(_) | Step::Forget if has_events && is_ready && !self.is_draining() => {
+            Step::Wait(_) | Step::Limited(_) | Step::Forget
+                if has_events && is_ready && !self.is_draining() =>
+            {
                 self.deliver_events().await;
             }
             // `on::event` must get the object's last events before the object is forgotten.
             Step::Forget if has_events && !is_ready => return Break(End::Wait(None)),
-            Step::Forget => return Break(End::Forget),
-            Step::Wait(requeue_at) => {
+            Step::Forget => {
+                let has_news = self.catch_up();
+                if !has_news {
+                    return Break(End::Forget);
+                }
+            }
+            Step::Wait(requeue_at) | Step::Limited(requeue_at) => {
                 let has_news = self.catch_up();
                 if !has_news {
                     return Break(End::Rest(requeue_at));
@@ -117,14 +136,14 @@ impl Pass<'_> {
         if matcher.all_decoded()
             && self.resource.has_handler(|kind| matches!(kind, HandlerKind::Delete { .. }))
         {
-            self.worker_state.decodable = Some(self.stored.json.text());
+            self.worker_state.decodable = Some(matcher.json());
         }
     }
 
     /// Sends a write. After a failure the pass goes on, unless the planner asks for a delay.
     async fn take_write_step(&mut self, write: &Write) -> ControlFlow<End> {
         match self.write(write).await {
-            Err(WriteError { recovery: Recovery::Reread(time), .. }) if time > clock::now() => {
+            Err(WriteError { reread_at: Some(time), .. }) if time > clock::now() => {
                 Break(End::Wait(Some(time)))
             }
             Ok(()) | Err(_) => Continue(()),

@@ -36,7 +36,7 @@ impl Pass<'_> {
             }
         };
         self.worker_state.version_reads = 0;
-        self.planner(|planner, object| planner.move_to_version(object, &earlier));
+        self.planner(|planner| planner.move_to_version(&earlier));
         Ok(())
     }
 

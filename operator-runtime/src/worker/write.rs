@@ -7,12 +7,13 @@ use operator_core::{
     client::{LARGE_OBJECT, Verb, garbled},
     failure::{Cause, Failure},
     json::{json_patch, raw::RawObject},
-    planner::{Recovery, Write},
+    object::writers,
+    planner::{Event, Step, Write},
     resource::Version,
     time::Time,
 };
 
-use super::Pass;
+use super::{Pass, inbox::News};
 use crate::{
     clock::LocalSeq,
     store::{Presence, StoredObject},
@@ -21,10 +22,17 @@ use crate::{
 /// A write that has failed, and what the planner wants done about it.
 pub(super) struct WriteError {
     pub(super) failure: Failure,
-    pub(super) recovery: Recovery,
+    /// When to read the object from the server, if that must come before the next write.
+    pub(super) reread_at: Option<Time>,
 }
 
 impl Pass<'_> {
+    /// Carries out a write that the planner has given while a handler runs, and so is no step.
+    pub(super) async fn begin_and_write(&mut self, write: Write) -> Result<(), WriteError> {
+        self.tell_planner(Event::Began(&Step::Write(write.clone())));
+        self.write(&write).await
+    }
+
     /// Carries out a write, and tells the planner how it went.
     pub(super) async fn write(&mut self, write: &Write) -> Result<(), WriteError> {
         // Only a few large objects are written at a time, to bound the memory.
@@ -46,10 +54,10 @@ impl Pass<'_> {
                 Ok(())
             }
             Err(failure) => {
-                let recovery =
-                    self.planner(|planner, object| planner.write_failed(write, object, &failure));
-                self.worker_state.stale = recovery != Recovery::Replan;
-                Err(WriteError { failure, recovery })
+                self.tell_planner(Event::WriteFailed { write, failure: &failure });
+                let reread_at = self.planner(|planner| planner.reread_at());
+                self.worker_state.stale = reread_at.is_some();
+                Err(WriteError { failure, reread_at })
             }
         }
     }
@@ -58,7 +66,7 @@ impl Pass<'_> {
     fn note_written(&mut self, write: &Write, stored: StoredObject) {
         let before = self.object.clone();
         self.set_state(stored);
-        self.planner(|planner, after| planner.written(write, &before, after));
+        self.tell_planner(Event::Written { write, before: &before });
         // The reply to a JSON patch also has what others wrote meanwhile. The planner may ask to go
         // on without that. The old version makes the next `catch_up` fetch the whole state.
         if let Some(state) = write.state_after(&before) {
@@ -73,17 +81,25 @@ impl Pass<'_> {
         let path = self.path_for(write);
         let asked = LocalSeq::now();
         let operations;
-        let (verb, body) = if write.is_json_patch {
+        let (mut verb, body) = if write.is_json_patch {
             operations = json_patch::guarded(&write.patch, self.object.value());
             (Verb::JSON_PATCH, &operations)
         } else {
             (Verb::MERGE, &write.patch)
         };
+        if write.is_strict {
+            verb = verb.strict();
+        }
+        let operator = &self.cluster.name;
+        let manager = write.owner.as_ref().map(|name| writers::result_manager(operator, name));
+        if let Some(manager) = &manager {
+            verb = verb.with_manager_suffix(&manager[operator.as_str().len()..]);
+        }
         let reply = api.write(verb, &path, body).await;
         // A CRD that has lost its status subresource answers as if the object were gone.
         if let Err(failure) = &reply
             && matches!(failure.cause(), Cause::Gone | Cause::NotServed)
-            && write.to_status()
+            && write.to_status
             && self.entry.present().is_some()
         {
             self.resource.rediscover(api).await;
@@ -97,11 +113,12 @@ impl Pass<'_> {
             Ok(stored) => self.set_state(stored),
             Err(failure) if *failure.cause() == Cause::Gone => {
                 self.resource.store.on_not_found(self.entry, &self.uid);
-                self.catch_up();
-                // Outside the scope there is no watch to report the deletion.
-                if self.presence == Presence::OutOfScope {
-                    self.worker_state.memory.mark_gone();
+                if let Some(news) = self.entry.with_tracked(&self.uid, |tracked| News::of(tracked))
+                {
+                    self.take_in(news);
                 }
+                // Outside the scope there is no watch to report the deletion.
+                self.worker_state.is_gone_out_of_scope |= self.presence == Presence::OutOfScope;
             }
             Err(failure) => return Err(self.read_failed(&failure)),
         }
@@ -111,7 +128,8 @@ impl Pass<'_> {
 
     /// Tells the planner that a read of the object has failed. Returns when to retry.
     pub(super) fn read_failed(&mut self, failure: &Failure) -> Time {
-        self.planner(|planner, object| planner.read_failed(object.uid(), failure))
+        self.tell_planner(Event::ReadFailed(failure));
+        self.planner(|planner| planner.reread_at().unwrap_or(planner.now))
     }
 
     async fn get_object(&self) -> Result<StoredObject, Failure> {
@@ -144,7 +162,7 @@ impl Pass<'_> {
     /// The path that `write` goes to: the object's, or its status subresource's.
     pub(super) fn path_for(&self, write: &Write) -> String {
         let mut path = self.object_path();
-        if write.to_status() {
+        if write.to_status {
             path.push_str("/status");
         }
         path

@@ -1,225 +1,216 @@
-//! Recovery from failed writes.
+//! What follows when a write has failed.
+//!
+//! | The failure | Then |
+//! |---|---|
+//! | A conflict, or a 404 | The object is read again. The next try is a JSON patch. |
+//! | The record is too large | The record gives up its previous states. |
+//! | The write is invalid | Its parts go one by one. An invalid status is shelved, and an invalid edit is dropped. |
+//! | Anything else | The write's lane backs off. |
 
 use std::time::Duration;
 
 use crate::{
     backoff::Backoff,
     failure::{Cause, Failure, Policy},
-    json::patch,
-    object::Object,
     planner::{
-        HandlerIndex, Planner, Severity,
-        state::{Block, Part, Write},
+        Planner, Reason, Write,
+        memory::{Footprint, Lane, Retry, Unstored},
     },
     time::Time,
 };
 
-/// The reason of the Event for a record or a finalizer that cannot be written.
-pub const RECORD_NOT_WRITTEN: &str = "RecordNotWritten";
-/// The reason of the Event for a write that admission denied.
-pub const DENIED: &str = "Denied";
 const REREADS_WITHOUT_A_PAUSE: u32 = 5;
 const MISSES_BEFORE_WARNING: u32 = 30;
 
-/// What the caller does after a failed request.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Recovery {
-    /// Plan again.
-    Replan,
-    /// At this time, read the object from the server and then plan again.
-    Reread(Time),
+fn lane_of(write: &Write) -> Lane {
+    if write.changes_status() {
+        Lane::Status
+    } else if write.is_for_record() {
+        Lane::Record
+    } else {
+        Lane::Edit
+    }
 }
 
-impl Part {
-    fn reason(self) -> &'static str {
-        if self == Self::Record { RECORD_NOT_WRITTEN } else { "ResultNotWritten" }
-    }
+fn reason_for(lane: Lane) -> Reason {
+    if lane == Lane::Record { Reason::RecordNotWritten } else { Reason::ResultNotWritten }
+}
 
-    fn noun(self) -> &'static str {
-        match self {
-            Self::Status => "the status",
-            Self::Edit => "the handler's changes",
-            Self::Record => "the record or the finalizer",
-        }
+fn noun_for(lane: Lane) -> &'static str {
+    match lane {
+        Lane::Status => "the status",
+        Lane::Edit => "the handler's changes",
+        Lane::Record => "the record or the finalizer",
     }
+}
+
+/// Whether the write has several parts, of which any may be the one that the server finds invalid.
+fn is_combined(write: &Write) -> bool {
+    let parts = usize::from(write.status.is_some())
+        + usize::from(write.conditions.is_some())
+        + write.edits.len();
+    parts > 1 || write.is_strict || (write.changes_status() && write.seq.is_some())
 }
 
 impl Planner<'_> {
-    fn block_mut(&mut self, part: Part) -> &mut Option<Block> {
-        let in_flight = self.memory.in_flight();
-        if part == Part::Record {
-            &mut in_flight.record_block
-        } else {
-            &mut in_flight.outcome_block
-        }
+    /// After a failed request: when the object must be read from the server, before the next plan.
+    /// `None` if there is no need.
+    pub fn reread_at(&self) -> Option<Time> {
+        self.memory.outbox.reread_at()
     }
 
-    pub(super) fn block(&self, part: Part) -> Option<&Block> {
-        let in_flight = self.memory.in_flight.as_ref()?;
-        if part == Part::Record { &in_flight.record_block } else { &in_flight.outcome_block }
-            .as_ref()
-    }
-
-    pub(super) fn is_blocked(&self, part: Part) -> bool {
-        self.block(part).is_some_and(|block| block.until > Some(self.now))
-    }
-
-    pub(super) fn unblock(&mut self, part: Part) {
-        let Some(in_flight) = &mut self.memory.in_flight else { return };
-        in_flight.misses = 0;
-        if self.block_mut(part).take().is_some() {
-            self.memory.resolve(part.reason());
-        }
-    }
-
-    /// `write` was sent to the state `object`, and failed.
-    pub fn write_failed(&mut self, write: &Write, object: &Object, failure: &Failure) -> Recovery {
+    pub(crate) fn on_write_failed(&mut self, write: &Write, failure: &Failure) {
         let policy = failure.policy();
-        self.memory.in_flight().had_conflict =
-            *failure.cause() == Cause::Conflict && !write.is_json_patch;
-        let pending =
-            self.memory.in_flight().pending.front_mut().filter(|_| write.part != Part::Record);
-        let author = pending.as_ref().and_then(|pending| pending.author);
-        if let Some(pending) = pending.filter(|_| *failure.cause() == Cause::Unavailable) {
-            pending.unconfirmed = Some(Box::new((write.clone(), object.clone())));
+        let lane = lane_of(write);
+        let outbox = &mut self.memory.outbox;
+        outbox.set_reread_at(None);
+        outbox.set_had_conflict(*failure.cause() == Cause::Conflict && !write.is_json_patch);
+        if *failure.cause() == Cause::Unavailable && lane != Lane::Record {
+            outbox.note_unanswered(write, self.object);
         }
-        // A 404 can also mean that the subresource was removed, so only a read proves the object
-        // gone.
+        // The write may have added the finalizer all the same, and there is no watch to show that.
+        if *failure.cause() == Cause::Unavailable && self.lifecycle.is_out_of_scope() {
+            outbox.set_reread_at(Some(self.now));
+        }
+        // A 404 can also mean that the subresource was removed, so only a read proves the object gone.
         if matches!(policy, Policy::Reread | Policy::Forget) {
-            return self.missed(object, failure);
+            return self.on_miss(failure);
         }
-        let carries_record =
-            write.patch["metadata"]["annotations"].get(self.rules.operator.record()).is_some();
-        if *failure.cause() == Cause::TooLarge
-            && carries_record
-            && self.memory.record.forget_a_state()
-        {
-            while self.memory.record.forget_a_state() {}
-            return Recovery::Replan;
+        // A JSON patch has the old values too, and may be too large where a merge patch is not.
+        let is_too_large = *failure.cause() == Cause::TooLarge;
+        if is_too_large && write.is_json_patch {
+            return;
         }
-        let has_no_room = &mut self.memory.in_flight().has_no_room;
-        if *failure.cause() == Cause::TooLarge
-            && carries_record
-            && !std::mem::replace(has_no_room, true)
-        {
-            return Recovery::Replan;
+        if is_too_large && write.seq.is_some() {
+            let has_shrunk = self.shrink_record();
+            if has_shrunk {
+                return;
+            }
         }
-        if policy == Policy::GiveUp && write.part != Part::Record {
-            self.give_up(write, object, author, failure);
-            return Recovery::Replan;
+        if policy == Policy::GiveUp && lane != Lane::Record {
+            return self.on_rejected(write, failure);
         }
-        let for_people = matches!(policy, Policy::Hold | Policy::GiveUp);
-        let refused =
-            for_people || matches!(failure.cause(), Cause::Rbac | Cause::Forbidden | Cause::Quota);
-        let sequel = if for_people { "waiting for the object to change" } else { "retrying" };
-        let message = format!("cannot write {}: {failure}; {sequel}", write.part.noun());
-        if self.memory.first_report(write.part.reason(), &message) {
+        // Admission may deny an edit that shares its write with the status.
+        if write.changes_status() && !write.edits.is_empty() {
+            self.memory.outbox.go_one_by_one();
+        }
+        self.retry_later(write, failure);
+    }
+
+    /// Returns whether the next try will be smaller.
+    fn shrink_record(&mut self) -> bool {
+        let record = self.memory.handlers.record_mut();
+        if record.forget_a_state() {
+            while record.forget_a_state() {}
+            return true;
+        }
+        // The write that only removes the finalizer then leaves the record out.
+        let is_first = !self.memory.outbox.has_no_room();
+        self.memory.outbox.note_no_room();
+        is_first
+    }
+
+    fn retry_later(&mut self, write: &Write, failure: &Failure) {
+        let lane = lane_of(write);
+        let needs_a_person = matches!(failure.policy(), Policy::Hold | Policy::GiveUp);
+        let sequel = if needs_a_person { "waiting for the object to change" } else { "retrying" };
+        let message = format!("cannot write {}: {failure}; {sequel}", noun_for(lane));
+        if self.memory.notices.is_first(reason_for(lane), &message) {
             let is_denied = matches!(failure.cause(), Cause::Denied(_));
-            let reason = if is_denied { DENIED } else { write.part.reason() };
-            self.notify(Severity::Warning, reason, author, message);
+            let reason = if is_denied { Reason::Denied } else { reason_for(lane) };
+            self.notify(reason, write.authors().next(), message);
         }
-        // A deleting object will not change again and someone is waiting, so it is rechecked
-        // sooner.
-        let backoff = match (for_people, object.is_deleting()) {
-            (true, true) => Backoff::DELETION_RECHECK,
-            (true, false) => Backoff::RECHECK,
-            (false, _) => Backoff::REQUEST,
-        };
-        self.back_off(
-            write.part,
-            object,
-            refused,
-            backoff,
-            failure.retry_after().unwrap_or_default(),
-        );
-        Recovery::Replan
+        let backoff = if needs_a_person { self.recheck() } else { Backoff::REQUEST };
+        let is_refusal = needs_a_person
+            || matches!(failure.cause(), Cause::Rbac | Cause::Forbidden | Cause::Quota);
+        let retry = self.next_retry(lane, backoff, failure.retry_after().unwrap_or(Duration::ZERO));
+        self.memory.outbox.back_off(lane, Retry { is_refusal, ..retry });
+        // A server that asks for a pause is not sent the record in place of the status.
+        if failure.retry_after().is_some() && self.memory.outbox.retry(Lane::Record).is_none() {
+            self.memory.outbox.back_off(Lane::Record, retry);
+        }
     }
 
-    fn back_off(
-        &mut self,
-        part: Part,
-        object: &Object,
-        refused: bool,
-        backoff: Backoff,
-        least: Duration,
-    ) {
-        self.memory.seen = Some(object.version());
-        let last = self.block(part);
+    /// An object that is being deleted will not change again, and somebody is waiting for it.
+    fn recheck(&self) -> Backoff {
+        if self.object.is_deleting() { Backoff::DELETION_RECHECK } else { Backoff::RECHECK }
+    }
+
+    fn next_retry(&mut self, lane: Lane, backoff: Backoff, least: Duration) -> Retry {
+        // Only a state after this one is a change that cuts the back-off short.
+        self.memory.sighting.know(self.object.version());
+        let last = self.memory.outbox.retry(lane);
         let failures = last.map_or(1, |last| last.failures.saturating_add(1));
-        let overtaken = last.is_some_and(|last| last.overtaken);
-        let pause =
-            Block::pause(self.now, self.now + backoff.delay(failures, object.uid()).max(least));
-        *self.block_mut(part) =
-            Some(Block { failures, refused, lifts: refused, overtaken, ..pause });
+        let until = self.now + backoff.delay(failures, self.object.uid()).max(least);
+        Retry { failed_at: self.now, until, failures, is_refusal: false }
     }
 
-    /// Backs off after a mutating webhook removed our record or finalizer. Retrying at once would
-    /// loop.
-    pub(super) fn undone(&mut self, after: &Object) {
-        if !after.is_deleting() {
+    pub(crate) fn end_back_off(&mut self, lane: Lane) {
+        // The status and the edits share one reason, so the other lane may still need its warning.
+        if self.memory.outbox.end_back_off(lane) && !self.is_still_failing(reason_for(lane)) {
+            self.memory.notices.resolve(reason_for(lane));
+        }
+    }
+
+    fn is_still_failing(&self, reason: Reason) -> bool {
+        let mut lanes = [Lane::Status, Lane::Edit, Lane::Record].into_iter();
+        lanes.any(|lane| reason_for(lane) == reason && self.memory.outbox.retry(lane).is_some())
+    }
+
+    /// The reply lacks the record or the finalizer that was sent, so a mutating webhook refuses it.
+    pub(super) fn on_record_taken_out(&mut self) {
+        // The reply to the write that completes a deletion may be the state before that write.
+        if !self.object.is_deleting() {
             let message =
                 "the server took the record or the finalizer back out; look for a mutating webhook";
-            self.warn_once(Part::Record.reason(), None, message.into());
+            self.notify_once(Reason::RecordNotWritten, None, message.into());
         }
-        let backoff =
-            if after.is_deleting() { Backoff::DELETION_RECHECK } else { Backoff::RECHECK };
-        self.back_off(Part::Record, after, true, backoff, Duration::ZERO);
+        let retry = self.next_retry(Lane::Record, self.recheck(), Duration::ZERO);
+        self.memory.outbox.back_off(Lane::Record, Retry { is_refusal: true, ..retry });
     }
 
-    fn give_up(
-        &mut self,
-        write: &Write,
-        object: &Object,
-        author: Option<HandlerIndex>,
-        failure: &Failure,
-    ) {
-        let names_status =
-            write.change.get("status").is_some() && failure.message().contains("status");
-        let status_at_fault =
-            names_status || patch::members(&write.change).all(|(key, _)| key == "status");
-        let in_flight = self.memory.in_flight();
-        if status_at_fault {
-            in_flight.outdated.retain(|outdated| !outdated.is_decided);
-            in_flight.derived.clear();
+    fn on_rejected(&mut self, write: &Write, failure: &Failure) {
+        if is_combined(write) {
+            return self.memory.outbox.go_one_by_one();
         }
-        match in_flight.pending.front_mut() {
-            // kstatus is derived anew for each state, so the same write would be tried again.
-            Some(pending) if status_at_fault && pending.status.is_empty() => {
-                self.mark_futile(&write.change, object)
+        let mut sequel = "it is tried less and less often";
+        if let Some(sent) = &write.status {
+            let cause = Unstored::Rejected(failure.clone());
+            self.shelve_sent(sent, write.owner.is_some(), sent.change.clone(), cause);
+        } else if let Some(wanted) = &write.conditions {
+            let key = self.altered_key_of_conditions(wanted, self.object);
+            self.memory.redos.note_altered(Footprint::CONDITIONS, key, self.now, self.object.uid());
+        } else {
+            sequel = "the handler is not run again for that";
+            for author in write.authors() {
+                self.memory.outbox.take_edit(author);
+                self.note_lost_edit(author, format!("the server rejected an edit: {failure}"));
             }
-            Some(pending) if status_at_fault => {
-                pending.status.clear();
-                in_flight.status_rejected_at = object.generation();
-            }
-            Some(pending) => pending.edits.clear(),
-            None => {}
         }
-        let what = if status_at_fault { Part::Status } else { Part::Edit }.noun();
         let message =
-            format!("the server rejected {what}: {failure}; the handler is not run again for that");
-        self.warn_once("ResultRejected", author, message);
+            format!("the server rejected {}: {failure}; {sequel}", noun_for(lane_of(write)));
+        self.notify_once(Reason::ResultRejected, write.authors().next(), message);
     }
 
-    /// The object could not be read again.
-    pub fn read_failed(&mut self, uid: &str, failure: &Failure) -> Time {
-        let in_flight = self.memory.in_flight();
-        in_flight.misses = in_flight.misses.saturating_add(1);
-        let delay = Backoff::REQUEST.delay(in_flight.misses, uid);
+    pub(crate) fn on_read_failed(&mut self, failure: &Failure) {
+        let delay = Backoff::REQUEST.delay(self.memory.outbox.count_miss(), self.object.uid());
+        let delay = delay.max(failure.retry_after().unwrap_or(Duration::ZERO));
+        self.memory.outbox.set_reread_at(Some(self.now + delay));
         let message = format!("cannot read the object again: {failure}; retrying");
-        self.warn_once(Part::Record.reason(), None, message);
-        self.now + delay.max(failure.retry_after().unwrap_or_default())
+        self.notify_once(Reason::RecordNotWritten, None, message);
     }
 
-    fn missed(&mut self, object: &Object, failure: &Failure) -> Recovery {
-        let in_flight = self.memory.in_flight();
-        in_flight.misses = in_flight.misses.saturating_add(1);
-        let misses = in_flight.misses;
+    /// Our state of the object is out of date.
+    fn on_miss(&mut self, failure: &Failure) {
+        let misses = self.memory.outbox.count_miss();
         if misses == MISSES_BEFORE_WARNING {
             let message = format!("{misses} writes in a row failed: {failure}; retrying");
-            self.notify(Severity::Warning, "WriteContended", None, message);
+            self.notify(Reason::WriteContended, None, message);
         }
-        let excess = misses.checked_sub(REREADS_WITHOUT_A_PAUSE);
-        let pause = excess.map(|excess| Backoff::CONTENTION.delay(excess, object.uid()));
-        Recovery::Reread(self.now + pause.unwrap_or_default())
+        let pause = match misses.checked_sub(REREADS_WITHOUT_A_PAUSE) {
+            Some(excess) => Backoff::CONTENTION.delay(excess, self.object.uid()),
+            None => Duration::ZERO,
+        };
+        self.memory.outbox.set_reread_at(Some(self.now + pause));
     }
 }

@@ -1,27 +1,26 @@
-//! Advances a handler's baseline past its own patch, so that only other changes trigger it.
-
-use serde_json::Value;
+//! Moves a handler's baseline past a write that must not wake that handler.
+//!
+//! A handler is not woken by its own result or edit, and no handler is woken by the SDK's own
+//! conditions. If such a write changes a handler's input, the new input counts as handled.
 
 use crate::{
     json::{digest::Digest, patch},
     object::Object,
-    planner::{Handler, HandlerIndex, HandlerKind, Memory, Rules, state::Pending},
-    status::Target,
-    stored::record::{Entries, Entry},
+    planner::{Handler, HandlerIndex, HandlerKind, Memory, Rules, Write},
+    stored::record::{Entries, Record},
 };
 
 /// A write that has turned, or will turn, `before` into `after`.
 pub(super) struct Rebase<'a> {
     pub(super) rules: &'a Rules,
-    pub(super) pending: &'a Pending,
-    /// The part of `pending` that the write carries.
-    pub(super) change: &'a Value,
+    pub(super) write: &'a Write,
     pub(super) before: &'a Object,
     pub(super) after: &'a Object,
 }
 
-/// A handler whose input went from `was` to `is` by its own patch alone.
+/// A handler whose input went from `was` to `is`, with no other handler's help.
 struct Moved<'a> {
+    index: HandlerIndex,
     handler: &'a Handler,
     was: Digest,
     is: Digest,
@@ -30,78 +29,87 @@ struct Moved<'a> {
 impl<'a> Rebase<'a> {
     pub(super) fn apply(&self, memory: &mut Memory) {
         for moved in self.moved(memory) {
-            self.advance(&moved, memory.entries(moved.handler));
+            self.advance(&moved, memory.handlers.entries_for(moved.handler));
+            memory.activity.rebase_call(moved.index, moved.was, moved.is, self.after);
         }
     }
 
-    /// The record's entries as [`apply`](Self::apply) would leave them.
-    pub(super) fn preview(&self, memory: &Memory) -> Entries {
-        let mut entries = memory.record.entries.clone();
-        for moved in self.moved(memory).iter().filter(|moved| moved.handler.kind.is_recorded()) {
-            self.advance(moved, &mut entries);
+    /// The record as [`apply`](Self::apply) would leave it.
+    pub(super) fn preview(&self, memory: &Memory) -> Record {
+        let mut record = memory.handlers.record().clone();
+        for moved in self.moved(memory) {
+            if moved.handler.kind.is_recorded() {
+                self.advance(&moved, &mut record.entries);
+            }
         }
-        entries
+        record
     }
 
     fn moved(&self, memory: &Memory) -> Vec<Moved<'a>> {
         let rules = self.rules;
-        let has_baseline = |entry: &Entry| entry.digest.is_some() || entry.open.is_some();
         let mut moved = Vec::new();
-        for author in self.pending.authors() {
-            let name = &rules.handlers[author].name;
-            let with_theirs = self.with_patches_of_others(name);
-            for handler in rules.handlers.iter().filter(|handler| handler.name == *name) {
-                if !memory.known(handler).is_some_and(has_baseline)
-                    && !matches!(handler.kind, HandlerKind::Field)
-                {
-                    continue;
-                }
-                let (was, is) =
-                    (rules.input(handler, self.before), rules.input(handler, self.after));
-                let by_own_patch =
-                    || with_theirs.as_ref().is_none_or(|it| rules.input(handler, it) == was);
-                if was != is && by_own_patch() {
-                    moved.push(Moved { handler, was, is });
-                }
+        for (index, handler) in rules.indexed() {
+            // The attributes that are stacked on one function count as one author.
+            let is_author =
+                self.write.authors().any(|author| rules.handlers[author].name == handler.name);
+            let sees_conditions = self.write.conditions.is_some() && handler.follows_status();
+            let entry = memory.handlers.get(handler);
+            let has_baseline = matches!(handler.kind, HandlerKind::Field)
+                || entry.is_some_and(|entry| entry.digest.is_some() || entry.open.is_some());
+            if !has_baseline || !(is_author || sees_conditions) {
+                continue;
+            }
+            let was = rules.input(handler, self.before);
+            let is = rules.input(handler, self.after);
+            if was == is {
+                continue;
+            }
+            let by_others = self.with_changes_of_others(&handler.name);
+            if by_others.is_none_or(|state| rules.input(handler, &state) == was) {
+                moved.push(Moved { index, handler, was, is });
             }
         }
         moved
     }
 
-    /// `before` with what other handlers contributed to the write; `None` if there are none.
-    fn with_patches_of_others(&self, name: &str) -> Option<Object> {
-        let is_others = |author: &HandlerIndex| *self.rules.handlers[*author].name != *name;
-        if !self.pending.patch_authors().any(|author| is_others(&author)) {
+    /// `before` with what handlers of other names have put into the write; `None` if there are none.
+    fn with_changes_of_others(&self, name: &str) -> Option<Object> {
+        let is_another = |author: HandlerIndex| *self.rules.handlers[author].name != *name;
+        let mut changes = Vec::new();
+        if let Some(status) = &self.write.status
+            && status.author.is_none_or(is_another)
+        {
+            changes.push(patch::under("status", status.change.clone()));
+        }
+        for (author, edit) in &self.write.edits {
+            if is_another(*author) {
+                changes.push(edit.clone());
+            }
+        }
+        if changes.is_empty() {
             return None;
         }
         let mut state = self.before.value().clone();
-        for (_, edit) in self.pending.edits.iter().filter(|(author, _)| is_others(author)) {
-            let sent = patch::members(edit).filter(|(key, _)| self.change.get(key).is_some());
-            patch::merge(&mut state, &sent.map(|(key, part)| (key, part.clone())).collect());
-        }
-        let target = Target {
-            stored: self.before.part("status"),
-            generation: self.before.generation(),
-            ..Target::default()
-        };
-        let status = self.pending.status.iter().filter(|_| self.change.get("status").is_some());
-        for (_, change) in status.filter(|(author, _)| is_others(author)) {
-            change.apply(&mut state["status"], &target);
+        for change in &changes {
+            patch::merge(&mut state, change);
         }
         Some(state.into())
     }
 
-    fn advance(&self, &Moved { handler, was, is }: &Moved<'_>, entries: &mut Entries) {
+    fn advance(&self, &Moved { handler, was, is, .. }: &Moved<'_>, entries: &mut Entries) {
+        let mut baseline = entries.get(&handler.key).and_then(|entry| entry.digest);
         // A field handler with no entry starts from the field's absence.
-        let absent = matches!(handler.kind, HandlerKind::Field)
-            .then(|| self.rules.digester(self.before).of(None));
-        if entries.get(&handler.key).and_then(|entry| entry.digest).or(absent) == Some(was) {
+        if baseline.is_none() && matches!(handler.kind, HandlerKind::Field) {
+            baseline = Some(self.rules.digester(self.before).of(None));
+        }
+        if baseline == Some(was) {
             let entry = entries.entry(&handler.key);
             entry.digest = Some(is);
             entry.old = self.rules.snapshot(handler, self.after);
         }
-        let open = entries.get_mut(&handler.key).and_then(|entry| entry.open.as_mut());
-        if let Some(open) = open.filter(|open| open.input == Some(was)) {
+        if let Some(open) = entries.get_mut(&handler.key).and_then(|entry| entry.open.as_mut())
+            && open.input == Some(was)
+        {
             open.input = Some(is);
         }
     }

@@ -189,7 +189,7 @@ async fn rewrite_all(
     api: &Api,
     id: &ResourceId,
     keys: &[ObjectKey],
-    verb: Verb,
+    verb: Verb<'_>,
     migration: &mut Migration,
 ) {
     let mut results = stream::iter(keys)
@@ -214,7 +214,7 @@ async fn rewrite_with_retries(
     api: &Api,
     id: &ResourceId,
     key: &ObjectKey,
-    verb: Verb,
+    verb: Verb<'_>,
 ) -> Result<(), Failure> {
     let mut failures = 0;
     loop {
@@ -238,7 +238,12 @@ async fn rewrite_with_retries(
 ///
 /// Each entry of `managedFields` names the API version that its manager wrote in. The patch moves
 /// those entries to the storage version too, so that nothing in the object names an old version.
-async fn rewrite(api: &Api, id: &ResourceId, key: &ObjectKey, verb: Verb) -> Result<(), Failure> {
+async fn rewrite(
+    api: &Api,
+    id: &ResourceId,
+    key: &ObjectKey,
+    verb: Verb<'_>,
+) -> Result<(), Failure> {
     let path = key.path(id, &id.version);
     let Some(object) = api.get_optional(&path).await? else {
         // The object has been deleted since the list.

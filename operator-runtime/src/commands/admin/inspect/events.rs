@@ -11,7 +11,7 @@ use operator_core::{
     client::{Pages, Selection},
     failure::Failure,
     json::raw::RawObject,
-    planner::RECOVERED,
+    planner::Reason,
     resource::ResourceId,
 };
 use serde::Deserialize;
@@ -46,7 +46,7 @@ impl Event {
     /// `None` for an Event that is neither a Warning nor the news that a handler has recovered.
     fn decode(raw: &RawObject<'_>) -> Option<Self> {
         let mut event: Self = serde_json::from_slice(&raw.compact("v1", "Event")).ok()?;
-        if event.severity != "Warning" && event.reason != RECOVERED {
+        if event.severity != "Warning" && event.reason != Reason::HandlerRecovered.as_str() {
             return None;
         }
         event.resource_version = raw.meta("resourceVersion").parse().ok();

@@ -11,10 +11,7 @@ use std::sync::Arc;
 
 use operator_core::{
     object::Object,
-    planner::{
-        DENIED, GAVE_UP, HandlerStatus, Memory, Planner, RECORD_NOT_WRITTEN, RECOVERED, Rules,
-        Severity, State,
-    },
+    planner::{HandlerStatus, Lifecycle, Memory, Planner, Reason, Rules, Severity, State},
     time::Time,
 };
 use serde::{Deserialize, Serialize};
@@ -87,6 +84,8 @@ pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -
     let mut notices = Vec::new();
     let mut planner = Planner {
         rules,
+        object: &object,
+        lifecycle: Lifecycle::of(&object),
         memory: &mut memory,
         now: clock::now(),
         // This decides only how a status is written, and `inspect` writes nothing.
@@ -94,8 +93,8 @@ pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -
         notices: &mut notices,
     };
     let mut matcher = ObjectMatcher::new(&functions.handlers, json, None, &object);
-    let statuses = planner.explain(&object, &mut matcher);
-    let is_paused = planner.trouble(&object).paused;
+    let statuses = planner.explain(&mut matcher);
+    let is_paused = planner.trouble().paused;
 
     let handlers: Vec<_> = statuses
         .into_iter()
@@ -114,7 +113,7 @@ pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -
         notes.push(format!("being deleted; it waits for {}", finalizers.join(", ")));
     }
 
-    let has_warning = notices.iter().any(|notice| notice.severity > Severity::Info);
+    let has_warning = notices.iter().any(|notice| notice.reason.severity() > Severity::Info);
     let has_failing_handler = handlers.iter().any(InspectedHandler::is_failing);
     let mut inspected = InspectedObject {
         namespace: object.namespace().map(str::to_owned),
@@ -136,7 +135,8 @@ pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -
 /// names a handler is skipped here, since it belongs in that handler's row of the table.
 fn last_rejected_write<'a>(events: &'a [Event], rules: &Rules) -> Option<&'a Event> {
     events.iter().rfind(|event| {
-        let is_rejection = event.reason == RECORD_NOT_WRITTEN || event.reason == DENIED;
+        let is_rejection = event.reason == Reason::RecordNotWritten.as_str()
+            || event.reason == Reason::Denied.as_str();
         is_rejection
             && rules.handlers.iter().all(|handler| event.message_about(&handler.key).is_none())
     })
@@ -198,14 +198,14 @@ fn own_condition(handler_key: &str, rules: &Rules, object: &Object) -> Option<Co
 fn add_newest_warning(status: &mut HandlerStatus, events: &[Event]) {
     for event in events.iter().rev() {
         let Some(message) = event.message_about(&status.handler) else { continue };
-        if event.reason == RECOVERED {
+        if event.reason == Reason::HandlerRecovered.as_str() {
             return;
         }
         if status.error.is_none() {
             status.error = Some(format!("warned at {}: {message}", event.time()));
         }
         // `Parked` means that the handler has failed for good, and no retry is scheduled.
-        if status.state == State::Unrecorded && event.reason == GAVE_UP {
+        if status.state == State::Unrecorded && event.reason == Reason::HandlerGaveUp.as_str() {
             status.state = State::Parked;
         }
         return;

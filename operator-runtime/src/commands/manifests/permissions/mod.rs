@@ -27,7 +27,7 @@ use self::{
 use crate::{
     Error, EventPolicy,
     cluster::ResourceSpec,
-    config::{Config, Namespaces},
+    config::{Config, CrdSource, Namespaces},
     extract::Needs,
     handler::ObjectExtractor,
     registry::{Function, Functions, Registry, rbac::GRANTS},
@@ -178,7 +178,7 @@ impl Collector<'_> {
         let status_subresource = self.shapes.of(group, plural).status_subresource;
         let may_have_subresource = status_subresource != Some(false);
         let may_lack_subresource = status_subresource != Some(true);
-        if writes_bookkeeping {
+        if writes_bookkeeping || self.may_return_conditions(spec, handlers) {
             self.grant(objects, &["patch"], "the record and the finalizer");
         } else if edits || (writes_status && may_lack_subresource) {
             self.grant(objects, &["patch"], "handlers' changes");
@@ -313,6 +313,17 @@ impl Collector<'_> {
             }
             Mode::Shards(_) => self.permissions.add(leases, &["patch", "delete"], &flag),
         }
+    }
+
+    /// The record lists the types of the conditions that a reconciler or a timer has returned, so
+    /// that a type which the handler omits after a restart still goes.
+    fn may_return_conditions(&self, spec: &ResourceSpec, handlers: &[Function]) -> bool {
+        let own_crd = self.config.crds.iter().find(|crd| crd.id == spec.id);
+        spec.rules.is_custom
+            && handlers
+                .iter()
+                .any(|function| function.registration.returns_a_value && function.owns_its_result())
+            && own_crd.is_none_or(CrdSource::has_conditions_in_status)
     }
 
     fn grant_for_installing_crds(&mut self) {

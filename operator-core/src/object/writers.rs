@@ -1,0 +1,192 @@
+//! What the planner needs to know from the `managedFields` of an object that has handlers.
+//!
+//! The store drops `managedFields`, which can be larger than the rest of an object. Two answers are
+//! taken from them first, and stored in their place as the member [`KEY`] of `metadata`:
+//!
+//! ```json
+//! {"results": {"serve": {"f:url": {}}}, "record": "kubectl-client-side-apply"}
+//! ```
+//!
+//! - `results` has, for each reconciler or timer, the fields of the status that it owns.
+//! - `record` names the field manager that wrote the record, if that was not this operator.
+//!
+//! The member is absent if it would be empty. `ObjectMeta` has no such field, so it is ignored when
+//! the object is decoded for a handler.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+use super::Object;
+use crate::{
+    json::{self, Reader, digest::DigestKey, patch},
+    name::OperatorName,
+};
+
+/// No field of Kubernetes begins with `$`.
+pub const KEY: &str = "$writers";
+
+/// The API server refuses a longer name of a field manager.
+const LONGEST_MANAGER: usize = 128;
+/// The API server puts these in place of managers whose names it no longer knows.
+const UNKNOWN_MANAGERS: [&str; 2] = ["before-first-apply", "ancient-changes"];
+
+/// The field manager under which the results of the function `name` are written: `operator/name`.
+///
+/// This is a stored format. Under another name, the fields of earlier results would never go.
+pub fn result_manager(operator: &OperatorName, name: &str) -> String {
+    let plain = format!("{}/{name}", operator.as_str());
+    if plain.len() <= LONGEST_MANAGER {
+        return plain;
+    }
+    let digest = DigestKey::default().salted(name).of(None);
+    format!("{}/{digest}", operator.as_str())
+}
+
+/// The members of a `managedFields` entry that matter here.
+#[derive(Default)]
+struct Entry<'a> {
+    manager: Cow<'a, str>,
+    /// The JSON of `fieldsV1`.
+    fields: &'a str,
+}
+
+impl<'a> Entry<'a> {
+    fn read(reader: &mut Reader<'a>) -> Option<Self> {
+        let mut entry = Self::default();
+        reader.map(|reader, key| {
+            match &*key {
+                "manager" => entry.manager = reader.string()?,
+                "fieldsV1" => entry.fields = reader.skip()?,
+                _ => _ = reader.skip()?,
+            }
+            Some(())
+        })?;
+        Some(entry)
+    }
+
+    /// What follows the operator's name in the manager: nothing, `/serve` or `-migrate`. `None` for
+    /// somebody else's manager.
+    fn own_suffix(&self, operator: &OperatorName) -> Option<&str> {
+        let suffix = self.manager.strip_prefix(operator.as_str())?;
+        if suffix.is_empty() || suffix.starts_with(['/', '-']) { Some(suffix) } else { None }
+    }
+}
+
+/// The JSON to store under [`KEY`] for the JSON of `managedFields`; `None` if there is nothing.
+pub fn summarize(managed_fields: &str, operator: &OperatorName) -> Option<String> {
+    if !managed_fields.contains(operator.as_str()) {
+        return None;
+    }
+    let entries = Reader::whole(managed_fields, |list| list.list(Entry::read))?;
+    // This runs for each watch event, so the field sets are copied as text.
+    let mut results = Vec::new();
+    for entry in &entries {
+        if let Some(name) = entry.own_suffix(operator).and_then(|rest| rest.strip_prefix('/'))
+            && let Some(fields) = json::find(entry.fields.as_bytes(), &["f:status"])
+        {
+            // A manager has an entry for each API version in which it has written. The newest
+            // entry is the last, and of two equal keys the last counts.
+            results.push(format!("{}:{fields}", Value::from(name)));
+        }
+    }
+    let mut members = Vec::new();
+    if !results.is_empty() {
+        members.push(format!("\"results\":{{{}}}", results.join(",")));
+    }
+    if let Some(manager) = foreign_writer_of_record(&entries, operator) {
+        members.push(format!("\"record\":{}", Value::from(manager)));
+    }
+    if members.is_empty() { None } else { Some(format!("{{{}}}", members.join(","))) }
+}
+
+fn foreign_writer_of_record<'e>(entries: &'e [Entry], operator: &OperatorName) -> Option<&'e str> {
+    let mut foreign = None;
+    for entry in entries {
+        if !entry.fields.contains(operator.record()) {
+            continue;
+        }
+        // Somebody who applies the same value shares the field, and has changed nothing.
+        if entry.own_suffix(operator).is_some() || UNKNOWN_MANAGERS.contains(&&*entry.manager) {
+            return None;
+        }
+        let field = format!("f:{}", operator.record());
+        if json::find(entry.fields.as_bytes(), &["f:metadata", "f:annotations", &field]).is_some() {
+            foreign = Some(&*entry.manager);
+        }
+    }
+    foreign
+}
+
+/// The field manager of somebody else that has written `object` last. `object` is as the API
+/// server sent it, with its `managedFields`.
+pub fn last_foreign_writer<'o>(object: &'o Value, operator: &OperatorName) -> Option<&'o str> {
+    let entries = patch::items(&object["metadata"]["managedFields"]).iter();
+    let writers =
+        entries.filter_map(|entry| Some((entry["time"].as_str(), entry["manager"].as_str()?)));
+    let foreign = writers.filter(|(_, manager)| !manager.starts_with(operator.as_str()));
+    // The times are all in UTC, so their order is that of their text.
+    foreign.max_by_key(|(time, _)| *time).map(|(_, manager)| manager)
+}
+
+impl Object {
+    /// The field set of the status fields that the results of the function `name` own.
+    pub(crate) fn fields_of_results(&self, operator: &OperatorName, name: &str) -> Option<&Value> {
+        let results = self.meta(KEY).get("results")?;
+        let manager = result_manager(operator, name);
+        results.get(&manager[operator.as_str().len() + 1..])
+    }
+
+    /// The field manager that wrote the record, if that was not this operator.
+    pub(crate) fn foreign_writer_of_record(&self) -> Option<&str> {
+        self.meta(KEY)["record"].as_str()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn summary(entries: &[(&str, Value)]) -> Value {
+        let entries: Value = entries
+            .iter()
+            .map(|(manager, fields)| json!({"manager": manager, "fieldsV1": fields}))
+            .collect();
+        let operator = OperatorName::new("op.example.com").unwrap();
+        summarize(&entries.to_string(), &operator).and_then(json::parse).unwrap_or_default()
+    }
+
+    #[test]
+    fn only_the_status_fields_of_the_operators_reconcilers_are_stored() {
+        let fields = |field: &str| json!({"f:status": {field: {}}, "f:spec": {}});
+        let entries = [
+            ("op.example.com", fields("f:id")),
+            ("op.example.com/serve", fields("f:url")),
+            ("op.example.com/probe", fields("f:port")),
+            ("op.example.community/serve", fields("f:theirs")),
+        ];
+        assert_eq!(
+            summary(&entries),
+            json!({"results": {"serve": {"f:url": {}}, "probe": {"f:port": {}}}})
+        );
+    }
+
+    #[test]
+    fn a_record_is_foreign_only_if_no_manager_of_the_operator_has_it() {
+        let record = json!({"f:metadata": {"f:annotations": {"f:op.example.com/record": {}}}});
+        let kubectl = ("kubectl", record.clone());
+        assert_eq!(summary(std::slice::from_ref(&kubectl)), json!({"record": "kubectl"}));
+        for trusted in ["op.example.com", "op.example.com-migrate", "before-first-apply"] {
+            assert_eq!(summary(&[kubectl.clone(), (trusted, record.clone())]), Value::Null);
+        }
+    }
+
+    #[test]
+    fn the_name_of_a_manager_is_fixed_and_short_enough() {
+        let operator = OperatorName::new("op.example.com").unwrap();
+        assert_eq!(result_manager(&operator, "serve"), "op.example.com/serve");
+        assert_eq!(result_manager(&operator, &"x".repeat(200)).len(), 31);
+    }
+}

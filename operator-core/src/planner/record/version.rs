@@ -1,0 +1,135 @@
+//! Carries a record over to handlers that use another API version.
+//!
+//! A digest is of the object in one version. So the caller reads the object in the record's
+//! version, and a handler whose input is unchanged there takes a new baseline without running.
+
+use std::sync::Arc;
+
+use crate::{
+    json::digest::Digest,
+    object::Object,
+    planner::{Handler, HandlerKind, Planner, Reason},
+};
+
+/// The API version of a record's digests.
+pub enum RecordedIn {
+    /// The record says so.
+    Version(Arc<str>),
+    /// An earlier release wrote it. The object's `managedFields` tell in which version.
+    Unknown,
+}
+
+/// The object in the API version of its record.
+pub enum Earlier {
+    /// That is the handlers' own version, or it cannot be read. A digest that differs counts as a
+    /// change.
+    Same,
+    /// The version is no longer served, so there is nothing to compare. All handlers take a new
+    /// baseline.
+    NotServed,
+    /// The object as the server converts it.
+    Read(Box<Object>),
+}
+
+impl Planner<'_> {
+    /// `Some` if [`move_to_version`](Self::move_to_version) must be called before the next plan.
+    pub fn version_to_compare(&mut self) -> Option<RecordedIn> {
+        let is_readable = self.read_object();
+        let handlers = &self.memory.handlers;
+        if !is_readable || !handlers.may_be_of_another_version() {
+            return None;
+        }
+        if self.object.is_deleting() || !self.lifecycle.exists() {
+            return None;
+        }
+        if let Some(version) = &handlers.record().version {
+            return Some(RecordedIn::Version(version.clone()));
+        }
+        // If every digest fits, the record is of our version, and no request is needed to find out.
+        if self.rules.of_kind(HandlerKind::is_recorded).any(|handler| self.may_differ(handler)) {
+            return Some(RecordedIn::Unknown);
+        }
+        // After `migrate`, the `managedFields` no longer tell the version, so it is stored now.
+        if self.rules.is_other_version_stored && handlers.is_record_needed() {
+            self.save_version();
+        }
+        self.memory.handlers.set_may_be_of_another_version(false);
+        None
+    }
+
+    fn may_differ(&self, handler: &Handler) -> bool {
+        let Some(entry) = self.memory.handlers.get(handler) else {
+            return handler.kind.needs_intent() && self.vanished_handlers().next().is_some();
+        };
+        let attempted = entry.open.as_ref().and_then(|open| open.input);
+        let mut digests = entry.digest.into_iter().chain(attempted);
+        digests.any(|digest| digest != self.rules.input(handler, self.object))
+    }
+
+    /// Makes the record's digests those of the handlers' version.
+    pub fn move_to_version(&mut self, earlier: &Earlier) {
+        self.memory.handlers.set_may_be_of_another_version(false);
+        if let Earlier::Same = earlier {
+            return;
+        }
+        let rules = self.rules;
+        // A release that renames a field often changes a handler's `field` with it.
+        for handler in &rules.handlers {
+            if let Some((before, entry)) = self.with_earlier_field(handler)
+                && entry.open.is_none()
+                && entry.digest.is_some_and(|digest| self.is_unchanged(&before, digest, earlier))
+            {
+                self.memory.handlers.record_mut().entries.remove(&before.key);
+                self.memory.handlers.entry(handler).digest =
+                    Some(rules.input(handler, self.object));
+            }
+        }
+        let vanished: Vec<_> = self.vanished_handlers().map(|(handler, _)| handler).collect();
+        for handler in rules.of_kind(HandlerKind::is_recorded).chain(&vanished) {
+            self.move_entry(handler, earlier);
+        }
+        if let Earlier::NotServed = earlier {
+            let message = "its record is of an API version that is no longer served, so an edit \
+                           that was not yet handled is passed over";
+            self.notify(Reason::VersionNotServed, None, message.into());
+        }
+        self.save_version();
+    }
+
+    fn move_entry(&mut self, handler: &Handler, earlier: &Earlier) {
+        let Some(mut entry) = self.memory.handlers.get(handler).cloned() else { return };
+        // A previous state in the other version would not decode, and would differ in every renamed
+        // field.
+        entry.old = None;
+        if entry.digest.is_some_and(|digest| self.is_unchanged(handler, digest, earlier)) {
+            self.rules.set_baseline(handler, &mut entry, self.object);
+        }
+        if let Some(open) = &mut entry.open
+            && open.input.is_some_and(|digest| self.is_unchanged(handler, digest, earlier))
+        {
+            open.input = Some(self.rules.input(handler, self.object));
+        }
+        *self.memory.handlers.entry(handler) = entry;
+    }
+
+    /// Whether `digest` is that of the handler's present input, in either version.
+    fn is_unchanged(&self, handler: &Handler, digest: Digest, earlier: &Earlier) -> bool {
+        let Earlier::Read(earlier) = earlier else { return true };
+        [self.object, earlier].iter().any(|state| digest == self.rules.input(handler, state))
+    }
+
+    fn save_version(&mut self) {
+        self.stamp_version();
+        // Overlapping releases must not keep rewriting each other's record.
+        if self.memory.handlers.has_peer() {
+            self.accept_stored_record();
+        } else {
+            self.memory.handlers.mark_record_behind();
+        }
+    }
+
+    /// Notes in the record that its digests are of the handlers' version.
+    pub(crate) fn stamp_version(&mut self) {
+        self.memory.handlers.record_mut().version.clone_from(&self.rules.version);
+    }
+}

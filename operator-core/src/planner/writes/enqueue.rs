@@ -1,0 +1,173 @@
+//! Sorts what a handler has returned into deliveries, and puts those into the outbox.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use serde_json::Value;
+
+use crate::{
+    json::patch,
+    object::Object,
+    planner::{
+        Changes, HandlerIndex, Planner,
+        memory::{EditDelivery, StatusDelivery},
+    },
+    status::{OBSERVED_GENERATION, Patch, StatusPatch, conditions, set_generation},
+};
+
+/// The most types of condition that the record lists for one handler.
+const MOST_CONDITION_TYPES: usize = 64;
+
+fn type_of(condition: &Value) -> &str {
+    condition["type"].as_str().unwrap_or("")
+}
+
+/// Whether `condition` says what `seen` says. A round trip through the user's type may add an empty
+/// message or drop an unknown field, so only the standard fields are compared.
+fn is_echo(condition: &Value, seen: &Object) -> bool {
+    let Some(stored) = conditions::find(seen.part("status"), type_of(condition)) else {
+        return false;
+    };
+    ["status", "reason", "message", OBSERVED_GENERATION].iter().all(|field| {
+        condition[field] == stored[field]
+            || (patch::is_zero(&condition[field]) && patch::is_zero(&stored[field]))
+    })
+}
+
+impl Planner<'_> {
+    /// `generation` is the one that `author` saw. The changes are queued even if the object is
+    /// gone, since its delete handler must still see them.
+    pub(crate) fn enqueue(
+        &mut self,
+        author: HandlerIndex,
+        mut changes: Changes,
+        generation: Option<i64>,
+    ) {
+        set_generation(&mut changes.patches, generation);
+        let mut result = StatusDelivery::new(author, true);
+        let mut status = StatusDelivery::new(author, false);
+        let mut edit = EditDelivery::new(author);
+        let mut status_patches = Vec::new();
+        for patch in changes.patches {
+            match patch {
+                Patch::Status(change) => status_patches.push(change),
+                Patch::Object(Value::Object(mut members)) => {
+                    if let Some(change) = members.remove("status") {
+                        status_patches.push(StatusPatch::Merge(change, Vec::new()));
+                    }
+                    if !members.is_empty() {
+                        edit.add(members.into());
+                    }
+                }
+                // `Edit::merge` fails the attempt for anything but a map.
+                Patch::Object(_) => {}
+            }
+        }
+        for change in status_patches {
+            if let StatusPatch::SetCondition(condition) = &change {
+                if let Err(why) = condition.check() {
+                    self.refuse_condition(author, &why);
+                    continue;
+                }
+                if !edit.patches.is_empty() {
+                    edit.conditions.push(change.clone());
+                }
+            }
+            // What an `Edit` sets must not count as part of the result, or it would go when the next
+            // result omits it. Conditions are exempt from that, and can share the result's write.
+            let is_result = matches!(change, StatusPatch::Own(_));
+            if is_result || (change.is_for_conditions() && !result.patches.is_empty()) {
+                result.add(change);
+            } else {
+                status.add(change);
+            }
+        }
+        // The `Edit` comes after the result, and wins where the two differ.
+        result.yield_to(&status.patches);
+        for mut delivery in [result, status] {
+            if !delivery.patches.is_empty() {
+                delivery.secret_members.clone_from(&changes.secret_members);
+                self.memory.outbox.push_status(delivery);
+            }
+        }
+        if !edit.patches.is_empty() {
+            self.memory.outbox.push_edit(edit);
+        }
+    }
+
+    /// Turns the conditions in a reconciler's or a timer's result into patches of their own: one
+    /// that sets those that it lists, and one that removes each type that it no longer lists.
+    ///
+    /// The list is shared with other writers, so the record notes which types are this handler's.
+    pub(crate) fn split_off_result_conditions(
+        &mut self,
+        author: HandlerIndex,
+        seen: &Object,
+        changes: &mut Changes,
+    ) {
+        let Some(Patch::Status(StatusPatch::Own(result))) = changes.patches.first_mut() else {
+            return;
+        };
+        if !result.covers_conditions() {
+            return;
+        }
+        let listed = result.take_conditions();
+        let name = &self.rules.handlers[author].name;
+        let known = self.memory.handlers.record().conditions.as_ref();
+        let before = known.and_then(|types| types.get(&**name)).cloned().unwrap_or_default();
+        let mut own = before.clone();
+        let mut omitted = before.clone();
+        let mut patches = Vec::new();
+        if let Some(mut listed) = listed {
+            // A handler that returns the stored status with a few changes repeats other writers'
+            // conditions. Those do not become its own, and may have changed since it saw them.
+            listed.retain(|condition| {
+                before.contains(type_of(condition)) || !is_echo(condition, seen)
+            });
+            for kind in listed.iter().map(type_of) {
+                omitted.remove(kind);
+                if own.len() < MOST_CONDITION_TYPES && !self.keeps_condition(kind) {
+                    own.insert(kind.to_owned());
+                }
+            }
+            patches.push(StatusPatch::MergeConditions(listed));
+        }
+        // An omitted type stays in the record until the condition is seen to have gone.
+        patches.extend(omitted.into_iter().map(StatusPatch::RemoveCondition));
+        changes.patches.splice(1..1, patches.into_iter().map(Patch::Status));
+        if own != before {
+            self.note_condition_types(name, own);
+        }
+    }
+
+    /// Once nothing is left to write, a type that the status lacks is no handler's any more.
+    pub(super) fn forget_types_of_removed_conditions(&mut self) {
+        let Some(known) = self.memory.handlers.record().conditions.clone() else { return };
+        if !self.memory.outbox.shelf().is_empty() {
+            return;
+        }
+        for (name, types) in known.iter() {
+            let mut stored = types.clone();
+            stored.retain(|kind| conditions::find(self.object.part("status"), kind).is_some());
+            if stored != *types {
+                self.note_condition_types(name, stored);
+            }
+        }
+    }
+
+    fn note_condition_types(&mut self, name: &str, own: BTreeSet<String>) {
+        let handlers = &mut self.memory.handlers;
+        let mut types = handlers.record().conditions.as_deref().cloned().unwrap_or_default();
+        if own.is_empty() {
+            types.remove(name);
+        } else {
+            types.insert(name.into(), own);
+        }
+        handlers.record_mut().conditions =
+            if types.is_empty() { None } else { Some(Arc::new(types)) };
+        // To write the record takes `patch` on the object itself. On a Pod, say, that would be far
+        // more than a handler that only reports a status should have.
+        if self.rules.is_custom {
+            handlers.need_record();
+        }
+    }
+}
