@@ -8,4 +8,5 @@ mod kstatus;
 mod readiness;
 mod results;
 mod schemas;
+mod unstored;
 mod writes;
