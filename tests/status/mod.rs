@@ -5,6 +5,7 @@ mod cluster_scoped_events;
 mod conditions;
 mod contention;
 mod kstatus;
+mod ownership;
 mod readiness;
 mod results;
 mod schemas;
