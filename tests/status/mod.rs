@@ -6,6 +6,7 @@ mod conditions;
 mod contention;
 mod kstatus;
 mod ownership;
+mod present;
 mod readiness;
 mod results;
 mod schemas;
