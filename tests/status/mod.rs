@@ -1,6 +1,7 @@
 //! What an operator writes: results, conditions, Events and schemas, and writes that fail.
 
 mod admission_denial;
+mod brake;
 mod cluster_scoped_events;
 mod conditions;
 mod contention;
