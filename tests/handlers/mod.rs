@@ -14,6 +14,7 @@ mod lifecycle;
 mod limits;
 mod records;
 mod refusals;
+mod releases;
 mod retries;
 mod sources;
 mod steps;
