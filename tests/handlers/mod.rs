@@ -20,3 +20,4 @@ mod sources;
 mod steps;
 mod stopping;
 mod timers;
+mod undecodable;
