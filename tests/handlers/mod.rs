@@ -8,6 +8,7 @@ mod embedding;
 mod extractors;
 mod filters;
 mod finalizers;
+mod hanging;
 mod isolation;
 mod kopf;
 mod lifecycle;
