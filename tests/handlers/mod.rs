@@ -1,5 +1,6 @@
 //! When handlers run, and what their errors, records and finalizers lead to.
 
+mod bad_edits;
 mod bounds;
 mod changes;
 mod daemons;
