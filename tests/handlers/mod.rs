@@ -3,6 +3,7 @@
 mod bad_edits;
 mod bounds;
 mod changes;
+mod committing;
 mod daemons;
 mod decoding;
 mod embedding;
