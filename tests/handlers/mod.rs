@@ -11,6 +11,7 @@ mod extractors;
 mod filters;
 mod finalizers;
 mod hanging;
+mod inheriting;
 mod isolation;
 mod kopf;
 mod lifecycle;
