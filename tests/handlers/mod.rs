@@ -25,4 +25,5 @@ mod steps;
 mod stopping;
 mod timers;
 mod undecodable;
+mod while_deleting;
 mod woken;
