@@ -19,6 +19,7 @@ fn the_page_has_this_code() {
     let shown: Vec<_> = blocks.map(|block| block.split("```").next().unwrap()).collect();
     let tested = [
         include_str!("recipes/outside.rs"),
+        include_str!("recipes/provider_id.rs"),
         include_str!("recipes/password.rs"),
         include_str!("recipes/restart.rs"),
         include_str!("recipes/job.rs"),
@@ -48,6 +49,131 @@ mod outside {
         harness.objects::<Share>().delete("a").await?;
         harness.until_gone::<Share>("a").await?;
         assert_eq!(std::fs::read_dir(&root)?.count(), 0);
+        Ok(())
+    }
+}
+
+mod provider_id {
+    include!("recipes/provider_id.rs");
+    use std::time::Duration;
+
+    use operator_testkit::{Fault, until};
+    use operator_tests::Journal;
+    use parking_lot::Mutex;
+
+    use super::*;
+
+    /// The test steers it with the journal's flags. It notes each call in the journal.
+    #[derive(Default)]
+    struct FakeProvider {
+        journal: Journal,
+        /// The id and the tag of each disk.
+        disks: Mutex<Vec<(String, String)>>,
+    }
+
+    #[async_trait::async_trait]
+    impl Provider for FakeProvider {
+        async fn create(&self, _gib: u32, tag: &str) -> Result<String> {
+            self.journal.note("create");
+            ensure!(!self.journal.is_set("lose the request"), "no answer");
+            let id = format!("disk-{}", self.journal.count("create"));
+            self.disks.lock().push((id.clone(), tag.into()));
+            if self.journal.is_set("hang") {
+                std::future::pending::<()>().await;
+            }
+            ensure!(!self.journal.is_set("lose the reply"), "no answer");
+            Ok(id)
+        }
+
+        async fn find(&self, tag: &str) -> Result<Option<String>> {
+            self.journal.note("find");
+            let disks = self.disks.lock();
+            let found = disks.iter().find(|(_, own)| own == tag && !self.journal.is_set("lag"));
+            Ok(found.map(|(id, _)| id.clone()))
+        }
+
+        async fn delete(&self, id: &str) -> Result<()> {
+            self.disks.lock().retain(|(own, _)| own != id);
+            Ok(())
+        }
+    }
+
+    async fn start(flags: &[&str]) -> Result<(Harness, Arc<FakeProvider>)> {
+        let provider = Arc::<FakeProvider>::default();
+        for flag in flags {
+            provider.journal.set(flag);
+        }
+        let shared = provider.clone();
+        let harness =
+            Harness::start(move || operator(shared.clone()).module(module_path!())).await?;
+        Ok((harness, provider))
+    }
+
+    fn disk() -> String {
+        object("Disk", json!({"gib": 1}))
+    }
+
+    async fn until_stored(harness: &Harness) -> Result<String> {
+        let id = until("the id", async || {
+            harness.advance(Duration::from_secs(20)).await.ok()?;
+            harness.get::<Disk>("a").await.ok()?.status?.id
+        });
+        Ok(id.await?)
+    }
+
+    #[tokio::test]
+    async fn a_crash_after_the_request_makes_no_second_disk_while_the_first_does_not_show()
+    -> Result<()> {
+        let (mut harness, provider) = start(&["hang", "lag"]).await?;
+        harness.apply(&disk()).await?;
+        provider.journal.until("create").await;
+        harness.crash().await?;
+        harness.restart().await?;
+        provider.journal.until("find").await;
+        harness.advance(Duration::from_secs(60)).await?;
+        provider.journal.clear("lag");
+        assert_eq!(until_stored(&harness).await?, "disk-1");
+        assert_eq!(provider.journal.count("create"), 1);
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_request_that_never_arrived_is_sent_again_once_its_disk_would_have_shown()
+    -> Result<()> {
+        let (harness, provider) = start(&["lose the request"]).await?;
+        harness.apply(&disk()).await?;
+        provider.journal.until("find").await;
+        provider.journal.clear("lose the request");
+        assert_eq!(until_stored(&harness).await?, "disk-2");
+        assert_eq!(provider.disks.lock().len(), 1);
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_deletion_waits_for_a_disk_whose_id_never_came() -> Result<()> {
+        let (harness, provider) = start(&["lose the reply", "lag"]).await?;
+        harness.apply(&disk()).await?;
+        provider.journal.until("create").await;
+        harness.objects::<Disk>().delete("a").await?;
+        harness.advance(Duration::from_secs(60)).await?;
+        assert!(harness.get::<Disk>("a").await.is_ok());
+        provider.journal.clear("lag");
+        harness.advance(Duration::from_secs(20)).await?;
+        harness.until_gone::<Disk>("a").await?;
+        assert_eq!((provider.disks.lock().len(), provider.journal.count("create")), (0, 1));
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn no_disk_is_requested_until_the_intent_is_stored() -> Result<()> {
+        let (harness, provider) = start(&[]).await?;
+        let outage =
+            harness.inject(Fault::reply(503, "busy").on(|request| request.uri.contains("/status")));
+        harness.apply(&disk()).await?;
+        provider.journal.until("find").await;
+        assert!(outage.hits() > 0 && provider.journal.count("create") == 0);
+        drop(outage);
+        assert_eq!(until_stored(&harness).await?, "disk-1");
         Ok(())
     }
 }
