@@ -11,19 +11,26 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::Result;
-use operator_testkit::{ControlPlane, User};
+use anyhow::{Result, ensure};
+use operator_testkit::{ControlPlane, Objects, User, until};
 use serde_json::json;
 use tokio::time::sleep;
 
 use super::{
-    replicas::{self, Release, Replicas},
+    journal::{Handler, Line, Phase, Release},
+    replicas::{self, Replicas},
     subject,
+    users::manifest,
 };
 
 /// How long writes are still delayed after an outage has ended: a replica must wait out a back-off,
 /// or notice that its connection is dead.
 const RECOVERY: Duration = Duration::from_secs(3);
+
+/// The Volume that is edited after each rollout. The users never touch it.
+const ROLLOUT_PROBE: &str = "rollout-probe";
+/// The first size of the Volumes that this module makes. The broken operator does not skip it.
+const PROBE_SIZE: u32 = subject::SKIPPED_SIZE + 1;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -42,10 +49,14 @@ enum Fault {
     Stall,
     /// One replica's open connections go silent for good, and are not closed.
     DeadConnections,
+    /// For a while, each write of a status gets 403. All other requests pass.
+    StatusForbidden,
+    /// The same with 503.
+    StatusUnavailable,
 }
 
 impl Fault {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 11] = [
         Self::Rollout,
         Self::Kill,
         Self::Freeze,
@@ -55,6 +66,8 @@ impl Fault {
         Self::ExpiredToken,
         Self::Stall,
         Self::DeadConnections,
+        Self::StatusForbidden,
+        Self::StatusUnavailable,
     ];
 
     fn plural(self) -> &'static str {
@@ -68,6 +81,8 @@ impl Fault {
             Self::ExpiredToken => "expired tokens",
             Self::Stall => "stalls",
             Self::DeadConnections => "dead connections",
+            Self::StatusForbidden => "spells of 403 for statuses",
+            Self::StatusUnavailable => "spells of 503 for statuses",
         }
     }
 
@@ -82,6 +97,7 @@ impl Fault {
 
 pub struct Chaos<'a> {
     plane: &'a ControlPlane,
+    volumes: Objects,
     /// The user that all replicas log in as.
     user: User,
     token_file: PathBuf,
@@ -99,6 +115,7 @@ impl<'a> Chaos<'a> {
     /// Starts the replicas, with no fault yet.
     pub async fn start(
         plane: &'a ControlPlane,
+        volumes: Objects,
         seed: u64,
         settings: &subject::Settings,
     ) -> Result<Self> {
@@ -107,8 +124,12 @@ impl<'a> Chaos<'a> {
         let token_number = 1;
         issue_token(&user, token_number, &token_file).await?;
         let replicas = Replicas::start(plane, &user, &token_file, settings).await?;
+        // An edit counts as an update only after the create handler has run.
+        volumes.create(manifest(ROLLOUT_PROBE, PROBE_SIZE)).await?;
+        volumes.until(ROLLOUT_PROBE, |volume| volume["status"]["size"] == PROBE_SIZE).await?;
         Ok(Self {
             plane,
+            volumes,
             user,
             token_file,
             token_number,
@@ -168,6 +189,9 @@ impl<'a> Chaos<'a> {
                     self.replicas.restart_as(index, release).await?;
                     sleep(duration / 2).await;
                 }
+                // The users may have stopped by now, and the renamed handler must get an edit.
+                let size = PROBE_SIZE + 1 + u32::try_from(self.count(Fault::Rollout))?;
+                self.volumes.patch(ROLLOUT_PROBE, json!({"spec": {"size": size}})).await?;
             }
             Fault::Kill => self.replicas.kill(victim)?,
             Fault::Freeze => self.replicas.freeze(victim, duration).await,
@@ -189,8 +213,51 @@ impl<'a> Chaos<'a> {
                 sleep(duration).await;
             }
             Fault::DeadConnections => self.replicas.proxy(victim).freeze_connections(),
+            Fault::StatusForbidden => self.refuse_statuses(403, duration).await?,
+            Fault::StatusUnavailable => self.refuse_statuses(503, duration).await?,
         }
         self.replicas.replace_crashed()
+    }
+
+    /// Answers every replica's status writes with `code`. Meanwhile a Volume is created and
+    /// deleted, so that a write is refused even if the users have stopped, and so that a delete
+    /// handler needs an id which the server has never stored.
+    async fn refuse_statuses(&self, code: u16, duration: Duration) -> Result<()> {
+        let mut refusals = Vec::new();
+        for index in 0..replicas::COUNT {
+            refusals.push(self.replicas.proxy(index).inject(status_refusal(code)));
+        }
+        let number = self.count(Fault::StatusForbidden) + self.count(Fault::StatusUnavailable);
+        let name = format!("refused-{number}");
+        self.volumes.create(manifest(&name, PROBE_SIZE)).await?;
+        sleep(duration / 2).await;
+        until("a status write to be refused", async || {
+            refusals.iter().any(|refusal| refusal.hits() > 0).then_some(())
+        })
+        .await?;
+        self.volumes.delete(&name).await?;
+        sleep(duration / 2).await;
+        Ok(())
+    }
+
+    /// Fails unless the update handler has run under its new name after a rollout, and under its
+    /// old name again after a rollback.
+    pub fn require_renames_fired(&self, journal: &[Line]) -> Result<()> {
+        let mut releases = Vec::new();
+        for line in journal {
+            if line.handler == Handler::Update && line.phase == Phase::Succeeded {
+                releases.push(line.release);
+            }
+        }
+        let rollouts = self.count(Fault::Rollout);
+        if rollouts >= 1 {
+            ensure!(releases.contains(&Release::Next), "the renamed update handler never ran");
+        }
+        if rollouts >= 2 {
+            let went_back = releases.windows(2).any(|two| two == [Release::Next, Release::First]);
+            ensure!(went_back, "the update handler never ran after a rollback");
+        }
+        Ok(())
     }
 
     fn count(&self, fault: Fault) -> usize {
@@ -220,6 +287,24 @@ impl<'a> Chaos<'a> {
         parts.push(format!("{} delayed requests", self.replicas.delayed_requests()));
         parts.join(", ")
     }
+}
+
+/// Answers each write of a status as RBAC does with 403, or as an overloaded server does with 503.
+fn status_refusal(code: u16) -> operator_testkit::Fault {
+    let (reason, message) = match code {
+        403 => ("Forbidden", r#"User "soak" cannot patch resource "volumes/status""#),
+        _ => ("ServiceUnavailable", "the server is currently unable to handle the request"),
+    };
+    let status = json!({
+        "apiVersion": "v1",
+        "kind": "Status",
+        "status": "Failure",
+        "code": code,
+        "reason": reason,
+        "message": message,
+    });
+    operator_testkit::Fault::reply(code, status)
+        .on(|request| request.method != "GET" && request.uri.contains("/status"))
 }
 
 /// The index of each replica, beginning with `first` and wrapping around.

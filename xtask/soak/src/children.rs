@@ -11,7 +11,7 @@ use super::{
     volume::{Volume, password_in},
 };
 
-const PARENT_UID_LABEL: &str = "soak.example.com/parent-uid";
+pub const PARENT_UID_LABEL: &str = "soak.example.com/parent-uid";
 
 /// `forced` has the UIDs of the Volumes whose finalizer a user removed. The operator had no chance
 /// to delete their ConfigMaps.

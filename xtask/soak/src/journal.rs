@@ -15,6 +15,13 @@ pub enum Handler {
     Delete,
 }
 
+/// Which handlers a replica has. The update handler has another name in each release.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Release {
+    First,
+    Next,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Phase {
     /// The call has begun. Its effect on the world counts from now on, even if the call fails.
@@ -29,8 +36,11 @@ pub struct Line {
     pub time: SystemTime,
     /// The process ID of the replica.
     pub process: u32,
+    pub release: Release,
     pub handler: Handler,
     pub phase: Phase,
+    /// The id that a create handler gets from the provider, or that another handler sees.
+    pub id: Option<String>,
     // The remaining fields describe the Volume as the handler saw it.
     pub name: String,
     pub uid: String,
@@ -39,10 +49,14 @@ pub struct Line {
 }
 
 /// Something that happened to a Volume, and that one handler must finish once.
+///
+/// A renamed update handler cannot always tell whether its old name has finished an edit, and in
+/// doubt it runs. So an edit is a change for each release's update handler: each of the two may
+/// finish it, and neither may finish it twice.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Change {
     Creation { uid: String },
-    Update { uid: String, generation: i64 },
+    Update { uid: String, generation: i64, release: Release },
     Deletion { uid: String },
 }
 
@@ -52,7 +66,9 @@ impl Line {
         let uid = self.uid.clone();
         match self.handler {
             Handler::Create => Change::Creation { uid },
-            Handler::Update => Change::Update { uid, generation: self.generation },
+            Handler::Update => {
+                Change::Update { uid, generation: self.generation, release: self.release }
+            }
             Handler::Delete => Change::Deletion { uid },
         }
     }

@@ -72,6 +72,7 @@ pub fn judge(evidence: &Evidence) -> Result<Verdict> {
             }
         }
         findings.extend(overlaps(history, evidence.interruptions));
+        findings.extend(lost_result(history, evidence));
     }
     for volume in evidence.volumes {
         let history = histories.remove(volume.require_uid()?).unwrap_or_default();
@@ -142,6 +143,38 @@ fn is_excused(repeat: &Repeat, evidence: &Evidence) -> bool {
     !was_recorded_in_time
 }
 
+/// Finds a call of the delete handler that did not get the id of a create handler's success.
+fn lost_result(history: &History, evidence: &Evidence) -> Option<Finding> {
+    for &call in history {
+        if call.handler != Handler::Delete || call.phase != Phase::Began {
+            continue;
+        }
+        let is_right = match &call.id {
+            Some(id) => was_returned(history, id),
+            // A process that is interrupted before its record lands takes the id with it. That is
+            // the case in which the create handler would have been repeated, but for the deletion.
+            None => creations(history)
+                .filter(|success| success.time < call.time)
+                .all(|success| is_excused(&Repeat { success, again: call }, evidence)),
+        };
+        if !is_right {
+            let returned: Vec<_> = creations(history).collect();
+            return Some(Offence::LostResult.because(format!("{call:?} follows {returned:?}")));
+        }
+    }
+    None
+}
+
+/// The successes of the create handler.
+fn creations<'a>(history: &History<'a>) -> impl Iterator<Item = &'a Line> {
+    let lines = history.iter().copied();
+    lines.filter(|line| line.handler == Handler::Create && line.phase == Phase::Succeeded)
+}
+
+fn was_returned(history: &History, id: &str) -> bool {
+    creations(history).any(|success| success.id.as_deref() == Some(id))
+}
+
 fn count_outside(times: &[SystemTime], outages: &[Range<SystemTime>]) -> usize {
     times.iter().filter(|time| !outages.iter().any(|outage| outage.contains(*time))).count()
 }
@@ -192,6 +225,7 @@ fn was_frozen(
 }
 
 /// A Volume that exists must be `Ready`, and both the world and its status must have its size.
+/// Its status must also have an id that the create handler returned.
 fn check_existing(volume: &Volume, history: &History) -> Result<Option<Finding>> {
     let who = format!("{} ({})", volume.name_any(), volume.require_uid()?);
     if volume.is_being_deleted() {
@@ -202,7 +236,7 @@ fn check_existing(volume: &Volume, history: &History) -> Result<Option<Finding>>
     let size_in_world = last_call(history).map(|call| call.size);
     let has_succeeded_with_size =
         history.iter().any(|line| line.phase == Phase::Succeeded && line.size == wanted);
-    let is_handled = has_succeeded(history, Handler::Create)
+    let is_handled = volume.status_or_empty().id.is_some_and(|id| was_returned(history, &id))
         && has_succeeded_with_size
         && size_in_world == Some(wanted)
         && volume.status_or_empty().size == Some(wanted)
@@ -257,7 +291,7 @@ fn never_recorded(successes: &[&Line], witness: &Witness) -> Vec<Handler> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::witness::Sighting;
+    use crate::{journal::Release, witness::Sighting};
 
     fn at(second: u64) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_secs(second)
@@ -267,8 +301,10 @@ mod tests {
         Line {
             time: at(second),
             process,
+            release: Release::First,
             handler: Handler::Create,
             phase,
+            id: Some("vol-1".into()),
             name: "v".into(),
             uid: "u".into(),
             generation: 1,
@@ -301,6 +337,49 @@ mod tests {
         let sighting = Sighting { written: at(2), seen: at(3) };
         witness.recorded.insert(Change::Creation { uid: "u".into() }, vec![sighting]);
         assert_eq!(unexcused_repeats(&witness, &crash), 1);
+    }
+
+    #[test]
+    fn each_name_of_the_update_handler_may_finish_an_edit_once() {
+        let mut journal = Vec::new();
+        let mut counts = Vec::new();
+        for release in [Release::First, Release::Next, Release::First] {
+            for phase in [Phase::Began, Phase::Succeeded] {
+                journal.push(Line { release, handler: Handler::Update, ..line(1, 1, phase) });
+            }
+            counts.push(repeats(&journal.iter().collect::<Vec<_>>()).len());
+        }
+        assert_eq!(counts, [0, 0, 1]);
+    }
+
+    /// Process 1 gets the id `vol-1` at second 2, and process 2 deletes with `id` at second 20.
+    fn is_lost(id: Option<&str>, witness: &Witness, interruptions: &[Interruption]) -> bool {
+        let id = id.map(str::to_owned);
+        let deletion = Line { handler: Handler::Delete, id, ..line(20, 2, Phase::Began) };
+        let journal = [line(2, 1, Phase::Succeeded), deletion];
+        let evidence = Evidence {
+            journal: &journal,
+            volumes: &[],
+            forced: &HashSet::new(),
+            witness,
+            interruptions,
+            outages: &[],
+        };
+        lost_result(&journal.each_ref(), &evidence).is_some()
+    }
+
+    #[test]
+    fn a_crash_excuses_a_missing_id_only_if_the_record_had_not_landed() {
+        let mut witness = Witness::default();
+        let crash = [Interruption { process: 1, time: at(10), thawed: None }];
+        assert!(!is_lost(Some("vol-1"), &witness, &[]));
+        assert!(is_lost(None, &witness, &[]));
+        assert!(!is_lost(None, &witness, &crash));
+        assert!(is_lost(Some("vol-2"), &witness, &crash));
+
+        let sighting = Sighting { written: at(2), seen: at(3) };
+        witness.recorded.insert(Change::Creation { uid: "u".into() }, vec![sighting]);
+        assert!(is_lost(None, &witness, &crash));
     }
 
     #[test]

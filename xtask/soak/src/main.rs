@@ -1,13 +1,16 @@
 //! The soak test: three replicas of an operator run under random edits and random faults.
 //!
-//! 1. `users` edit the Volumes, `rivals` cause conflicts, and `chaos` injects faults.
+//! 1. `users` edit the Volumes, `rivals` cause conflicts, `admission` changes the children, and
+//!    `chaos` injects faults.
 //! 2. Meanwhile the handlers of the `subject` write each call to a `journal`, and a `witness`
 //!    watches each state of the Volumes.
 //! 3. When the faults have stopped and the operator has caught up, `judge` and `children` look for
 //!    each `offence` in that evidence.
 
+mod admission;
 mod chaos;
 mod children;
+mod first_release;
 mod journal;
 mod judge;
 mod next_release;
@@ -31,12 +34,13 @@ use anyhow::{Result, bail, ensure};
 use clap::Parser;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::{Api, CustomResourceExt, api::ListParams};
-use operator_testkit::{ControlPlane, Objects, until};
+use operator_testkit::{ControlPlane, Objects, Process, until};
 use serde_json::json;
 use xtask::cargo;
 
 use self::{
     chaos::Chaos,
+    journal::Release,
     judge::{Evidence, Verdict},
     offence::Offence,
     subject::CHILD_NAMESPACE,
@@ -86,8 +90,14 @@ impl Options {
 
 #[tokio::main]
 async fn main() -> ExitCode {
+    if std::env::var_os(admission::VARIABLE).is_some() {
+        return admission::main().await;
+    }
     match std::env::var_os(subject::JOURNAL) {
-        Some(journal) => subject::main(&journal).await,
+        Some(journal) if std::env::var_os(subject::NEXT_RELEASE).is_some() => {
+            subject::main(&journal, Release::Next, next_release::MODULE).await
+        }
+        Some(journal) => subject::main(&journal, Release::First, first_release::MODULE).await,
         None => xtask::exit_code(run(Options::parse()).await),
     }
 }
@@ -119,6 +129,7 @@ async fn run(options: Options) -> Result<()> {
         require_each_offence(&verdict)?;
     } else {
         soak.require_no_offence(&verdict)?;
+        soak.chaos.require_renames_fired(&journal::read(&soak.journal)?)?;
     }
     // Each restart of the server expires the watch, and may also expire the list that follows.
     ensure!(
@@ -139,16 +150,18 @@ struct Soak<'a> {
     chaos: Chaos<'a>,
     users: Users,
     witness: Witness,
+    _admission: Process,
 }
 
 impl<'a> Soak<'a> {
-    /// Installs the CRD, and starts the replicas.
+    /// Installs the CRD, and starts the admission webhook and the replicas.
     async fn start(plane: &'a ControlPlane, options: &'a Options) -> Result<Self> {
         let crds = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
         Objects::new(plane.client()?, crds).create(json!(Volume::crd())).await?;
         let volumes =
             Objects::new(plane.client()?, "/apis/soak.example.com/v1/namespaces/default/volumes");
         until("the CRD to be served", async || volumes.list().await.ok()).await?;
+        let admission = admission::start(plane).await?;
 
         let journal = plane.kubeconfig().with_file_name("journal");
         fs::write(&journal, "")?;
@@ -163,9 +176,10 @@ impl<'a> Soak<'a> {
             volumes: volumes.clone(),
             volume_api: Api::default_namespaced(plane.client()?),
             journal,
-            chaos: Chaos::start(plane, options.seed, &settings).await?,
+            chaos: Chaos::start(plane, volumes.clone(), options.seed, &settings).await?,
             users: Users::new(volumes, options.seed),
             witness: Witness::default(),
+            _admission: admission,
         })
     }
 
@@ -220,6 +234,7 @@ impl<'a> Soak<'a> {
         let maps = maps.list(&all).await?.items;
         let secrets = Api::<Secret>::namespaced(self.plane.client()?, "default");
         let secrets = secrets.list(&all).await?.items;
+        admission::require_fired(&maps, &secrets)?;
         self.witness
             .must_see(&self.volume_api, "the last states", |witness| {
                 volumes.iter().all(|volume| witness.has_reached(volume))

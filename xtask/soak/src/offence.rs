@@ -4,6 +4,8 @@
 pub enum Offence {
     /// A handler never finished with a Volume's creation, its last size or its deletion.
     LostChange,
+    /// The delete handler did not get the id that the create handler had returned.
+    LostResult,
     /// A Volume is being deleted, and the finalizer never comes off.
     StrandedFinalizer,
     /// A handler's result was written to another Volume.
@@ -33,8 +35,9 @@ pub struct Finding {
 }
 
 impl Offence {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::LostChange,
+        Self::LostResult,
         Self::StrandedFinalizer,
         Self::WrongUid,
         Self::Repeat,
@@ -50,6 +53,7 @@ impl Offence {
     pub fn name(self) -> &'static str {
         match self {
             Self::LostChange => "lost changes",
+            Self::LostResult => "lost results",
             Self::StrandedFinalizer => "stranded finalizers",
             Self::WrongUid => "writes to a wrong UID",
             Self::Repeat => "unexplained repeats",

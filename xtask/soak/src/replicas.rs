@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use operator_testkit::{ControlPlane, Fault, FaultProxy, Injected, Process, User};
 use serde_json::{Value, json};
 
-use super::subject;
+use super::{journal::Release, subject};
 
 pub const COUNT: usize = 3;
 const LATENCY: Duration = Duration::from_millis(30);
@@ -46,13 +46,6 @@ impl Interruption {
         let end = self.thawed.unwrap_or(self.time);
         self.process == process && self.time <= to && end >= from
     }
-}
-
-/// Which handlers a replica has.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Release {
-    First,
-    Next,
 }
 
 struct Replica {

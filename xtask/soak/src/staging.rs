@@ -39,7 +39,7 @@ pub async fn stage_offences(
     witness.must_see(api, "the write to a wrong UID", |seen| !seen.wrong_uids.is_empty()).await?;
     witness.must_see(api, "an early Ready", |seen| !seen.ready_early.is_empty()).await?;
 
-    // The ConfigMap of this Volume stays behind.
+    // The delete handler gets a wrong id for this Volume, and its ConfigMap stays behind.
     volumes.delete(ORPHANING).await?;
     volumes.until_gone(ORPHANING).await?;
 

@@ -16,19 +16,22 @@ use kube::api::{Patch, PatchParams};
 use operator_runtime::prelude::*;
 
 use super::{
-    journal::{self, Handler, Line, Phase},
+    journal::{self, Handler, Line, Phase, Release},
     volume::{Volume, VolumeStatus, password_in},
 };
 
 /// The variable that holds the journal's path.
 pub const JOURNAL: &str = "SOAK_JOURNAL";
 const BROKEN: &str = "SOAK_BROKEN";
-/// If this variable is set, the operator also has the handlers of next_release.rs.
+/// If this variable is set, the operator has the handlers of next_release.rs in place of those of
+/// first_release.rs.
 pub const NEXT_RELEASE: &str = "SOAK_NEXT_RELEASE";
 
 /// Where the ConfigMaps go. An owner reference cannot cross namespaces, so the operator itself must
 /// delete these children.
 pub const CHILD_NAMESPACE: &str = "kube-public";
+/// A value in each ConfigMap, which admission replaces.
+pub const IMAGE: &str = "driver";
 
 /// The broken operator skips the work for this size.
 pub const SKIPPED_SIZE: u32 = 1;
@@ -38,7 +41,8 @@ pub const DECOY: &str = "decoy";
 pub const SKIPPED: &str = "skipped";
 /// The Volume for which the broken operator makes no ConfigMap.
 pub const CHILDLESS: &str = "childless";
-/// The only Volume that the broken operator lets be deleted. Its ConfigMap stays behind.
+/// The only Volume that the broken operator lets be deleted. Its id is wrong, and its ConfigMap
+/// stays behind.
 pub const ORPHANING: &str = "orphaning";
 
 /// How each replica is started.
@@ -66,8 +70,9 @@ impl Settings {
 }
 
 /// What the handlers share.
-struct World {
+pub struct World {
     journal: File,
+    release: Release,
     is_broken: bool,
 }
 
@@ -87,13 +92,20 @@ impl Drop for CallEnd<'_> {
 }
 
 /// Stands for a call to a cloud provider. The call has its effect at once, and then takes a while.
-/// One call in ten is slow, and one in ten fails after it has had its effect.
+/// One call in ten is slow, and one in ten fails after it has had its effect. Each
+/// creation gets a new id.
 async fn call_provider(world: &World, handler: Handler, volume: &Volume) -> Result<VolumeStatus> {
+    let new_id = match handler {
+        Handler::Create => Some(format!("vol-{:x}", fastrand::u64(..))),
+        Handler::Update | Handler::Delete => None,
+    };
     let line = Line {
         time: SystemTime::now(),
         process: std::process::id(),
+        release: world.release,
         handler,
         phase: Phase::Began,
+        id: new_id.clone().or(volume.status_or_empty().id),
         name: volume.name_any(),
         uid: volume.require_uid()?.to_owned(),
         generation: volume.metadata.generation.context("the Volume has no generation")?,
@@ -106,7 +118,12 @@ async fn call_provider(world: &World, handler: Handler, volume: &Volume) -> Resu
     tokio::time::sleep(Duration::from_millis(millis)).await;
     ensure!(!one_in_ten(), "the provider is busy");
     end.line.phase = Phase::Succeeded;
-    Ok(VolumeStatus { size: Some(volume.spec.size), uid: volume.uid(), ..Default::default() })
+    Ok(VolumeStatus {
+        id: new_id,
+        size: Some(volume.spec.size),
+        uid: volume.uid(),
+        ..Default::default()
+    })
 }
 
 fn one_in_ten() -> bool {
@@ -120,13 +137,17 @@ async fn provision(volume: &Volume, world: State<World>) -> Result<Option<Volume
     if world.is_broken && volume.spec.size == SKIPPED_SIZE {
         return Ok(None);
     }
-    Ok(Some(call_provider(&world, Handler::Create, volume).await?))
+    let mut status = call_provider(&world, Handler::Create, volume).await?;
+    if world.is_broken && volume.name_any() == ORPHANING {
+        status.id = Some("made-up".into());
+    }
+    Ok(Some(status))
 }
 
-#[on::update(field = "spec.size", backoff = "200ms", condition = "Ready")]
-async fn resize(
+/// The body of the update handler, which each release declares under a name of its own.
+pub async fn change_size(
     volume: &Volume,
-    world: State<World>,
+    world: &World,
     client: Client,
     steps: Steps,
 ) -> Result<Option<VolumeStatus>> {
@@ -141,7 +162,7 @@ async fn resize(
     }
     // If the SDK reused this step's result for a later change, the status would get a wrong size.
     let size = steps.run("reserve", async { Ok(volume.spec.size) }).await?;
-    let status = call_provider(&world, Handler::Update, volume).await?;
+    let status = call_provider(world, Handler::Update, volume).await?;
     Ok(Some(VolumeStatus { size: Some(size), ..status }))
 }
 
@@ -187,7 +208,7 @@ fn config_map(volume: &Volume) -> Result<ConfigMap> {
     let size = volume.spec.size;
     Ok(serde_json::from_value(json!({
         "metadata": {"name": format!("{uid}.{size}"), "namespace": CHILD_NAMESPACE},
-        "data": {"size": size.to_string()},
+        "data": {"size": size.to_string(), "image": IMAGE},
     }))?)
 }
 
@@ -207,7 +228,8 @@ async fn deprovision(volume: &Volume, world: State<World>) -> Result<()> {
     Ok(())
 }
 
-pub async fn main(journal: &OsStr) -> ExitCode {
+/// `module` has the handlers that only this `release` has.
+pub async fn main(journal: &OsStr, release: Release, module: &str) -> ExitCode {
     let journal = match File::options().append(true).open(journal) {
         Ok(file) => file,
         Err(error) => {
@@ -215,10 +237,7 @@ pub async fn main(journal: &OsStr) -> ExitCode {
             return ExitCode::FAILURE;
         }
     };
-    let mut operator = Operator::new("soak.example.com").module(module_path!());
-    if std::env::var_os(NEXT_RELEASE).is_some() {
-        operator = operator.module(super::next_release::MODULE);
-    }
+    let operator = Operator::new("soak.example.com").module(module_path!()).module(module);
     let is_broken = std::env::var_os(BROKEN).is_some();
-    operator.state(World { journal, is_broken }).cli().await
+    operator.state(World { journal, release, is_broken }).cli().await
 }

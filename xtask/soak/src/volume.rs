@@ -18,6 +18,8 @@ pub struct VolumeSpec {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct VolumeStatus {
+    /// The id that the provider chose. Only the create handler returns it.
+    pub id: Option<String>,
     /// The size that the create handler or the update handler has finished with.
     pub size: Option<u32>,
     /// The UID of the Volume that the handler was called for.

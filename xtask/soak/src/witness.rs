@@ -18,7 +18,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::json;
 
 use super::{
-    journal::{Change, Line},
+    journal::{Change, Line, Release},
     offence::{Finding, Offence},
     volume::Volume,
 };
@@ -31,7 +31,8 @@ const ROUNDING: Duration = Duration::from_millis(3);
 
 const RECORD_ANNOTATION: &str = "soak.example.com/record";
 const CREATE_HANDLER: &str = "provision/create";
-const UPDATE_HANDLER: &str = "resize/update/spec.size";
+const UPDATE_HANDLERS: [(Release, &str); 2] =
+    [(Release::First, "resize/update/spec.size"), (Release::Next, "scale/update/spec.size")];
 
 /// The members of the operator's record that the witness needs; see docs/record.md.
 #[derive(Default, Deserialize)]
@@ -238,8 +239,10 @@ impl Witness {
         if record.handlers.get(CREATE_HANDLER).is_some_and(|entry| entry.done) {
             finished.push(Change::Creation { uid: uid.to_owned() });
         }
-        if record.handlers.get(UPDATE_HANDLER).is_some_and(|entry| entry.open.is_none()) {
-            finished.push(Change::Update { uid: uid.to_owned(), generation });
+        for (release, key) in UPDATE_HANDLERS {
+            if record.handlers.get(key).is_some_and(|entry| entry.open.is_none()) {
+                finished.push(Change::Update { uid: uid.to_owned(), generation, release });
+            }
         }
         let written = SystemTime::UNIX_EPOCH + Duration::from_millis(record.seq);
         for change in finished {
