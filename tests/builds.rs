@@ -4,6 +4,8 @@
 mod first_run;
 #[path = "builds/mistakes.rs"]
 mod mistakes;
+#[path = "builds/rolling_update.rs"]
+mod rolling_update;
 
 use std::{
     fs,

@@ -33,6 +33,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          # A test builds the last release from its commit.
+          fetch-depth: 0
           persist-credentials: false
       - uses: mamba-org/setup-micromamba@v2
         with:
