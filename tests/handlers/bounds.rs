@@ -20,7 +20,7 @@ fn each_guarantee_names_tests_that_exist() {
         }
         count += 1;
     }
-    assert_eq!(count, 9);
+    assert_eq!(count, 11);
 }
 
 mod contents {
