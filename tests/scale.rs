@@ -221,7 +221,7 @@ async fn two_hundred_namespaces_with_six_kinds_need_only_roles_and_few_files() {
     let roles = documents(
         &rbac
             .env("FIXTURE", "six_kinds")
-            .args(["rbac", "-n", &names.join(",")])
+            .args(["rbac", "--leader-elect=false", "-n", &names.join(",")])
             .output()
             .unwrap()
             .stdout,

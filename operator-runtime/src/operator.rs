@@ -6,9 +6,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use kube::{Client, CustomResourceExt};
-use operator_core::{
-    client::auth::Environment, object::kopf::Kopf, resource::ResourceId, stored::lease::Mode,
-};
+use operator_core::{client::auth::Environment, object::kopf::Kopf, resource::ResourceId};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -195,16 +193,24 @@ impl Operator {
         self
     }
 
-    /// Handles objects only while this replica holds a Lease. The others stand by.
+    /// Handles objects only while this replica holds a Lease. The others stand by. This is the
+    /// default in a pod.
     pub fn leader_elect(mut self) -> Self {
-        self.config.election.get_or_insert(Mode::Leader);
+        self.config.set_leader_elect(true);
+        self
+    }
+
+    /// Takes no Lease, even in a pod. That is safe only if no two processes of this operator ever
+    /// run at once, as when the program has an election of its own.
+    pub fn no_leader_elect(mut self) -> Self {
+        self.config.set_leader_elect(false);
         self
     }
 
     /// Splits the objects into this many shards, from 1 to 64, which the replicas share evenly.
     /// It takes the place of [`leader_elect`](Self::leader_elect).
     pub fn shards(mut self, count: u32) -> Self {
-        self.config.election = Some(Mode::Shards(count));
+        self.config.set_shards(count);
         self
     }
 

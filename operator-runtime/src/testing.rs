@@ -105,6 +105,7 @@ impl Observer {
         let config = &mut operator.config;
         config.health = Address::Off;
         config.election = None;
+        config.set_leader_elect(false);
         config.namespaces = Default::default();
         config.install_crds = !config.crds.is_empty();
         #[cfg(feature = "webhooks")]

@@ -61,6 +61,8 @@ fn rbac_is_the_least_that_handlers_extractors_and_declarations_need() {
         "cluster events create,patch",
         "cluster widgets get,list,patch,watch",
         "cluster widgets/status patch",
+        "default leases create,list",
+        "default leases patch",
     ];
     assert_eq!(rules(&printed("plain", &["rbac"]).0), wanted.map(String::from).into());
 }

@@ -65,6 +65,8 @@ pub(crate) struct Config {
     pub(crate) webhooks: webhooks::Settings,
     /// `None` if this replica handles every object without taking a Lease.
     pub(crate) election: Option<Mode>,
+    /// Neither the program nor a flag has said whether to have an election, so a pod has one.
+    pub(crate) election_is_default: bool,
     /// Whether a local run takes the work from the deployed replicas. Only `--take-over` sets it.
     pub(crate) take_over: bool,
     pub(crate) lease_duration: Duration,
@@ -104,6 +106,7 @@ impl Config {
             health: Address::Off,
             webhooks: Default::default(),
             election: None,
+            election_is_default: true,
             take_over: false,
             lease_duration: Duration::from_secs(15),
             own_namespace: None,
@@ -113,6 +116,27 @@ impl Config {
             kstatus: Vec::new(),
             #[cfg(feature = "metrics")]
             metrics: Default::default(),
+        }
+    }
+
+    /// Turns leader election on or off. Shards stay either way, since they need their own election.
+    pub(crate) fn set_leader_elect(&mut self, is_on: bool) {
+        self.election_is_default = false;
+        if !matches!(self.election, Some(Mode::Shards(_))) {
+            self.election = if is_on { Some(Mode::Leader) } else { None };
+        }
+    }
+
+    pub(crate) fn set_shards(&mut self, count: u32) {
+        self.election_is_default = false;
+        self.election = Some(Mode::Shards(count));
+    }
+
+    /// Applies the defaults of an operator that runs in a pod. Even a single replica needs an
+    /// election there, since the old and the new pod overlap in a rolling update.
+    pub(crate) fn assume_a_pod(&mut self) {
+        if self.election_is_default && !self.take_over {
+            self.election = Some(Mode::Leader);
         }
     }
 

@@ -97,6 +97,8 @@ struct Elector {
     list_scope: ListScope,
     /// The first failure of this round.
     failure: Option<Failure>,
+    /// All requests of some round have succeeded.
+    has_reached_leases: bool,
     /// What the last "standing by" log line said, so that the line is not repeated in each round.
     logged_standby: Option<Standby>,
     /// The panic of a shard's task, which the next round returns.
@@ -155,6 +157,7 @@ impl Elector {
             renewals: HashMap::new(),
             list_scope: ListScope::Labelled,
             failure: None,
+            has_reached_leases: false,
             logged_standby: None,
             panic: None,
             is_leaving: false,
@@ -202,15 +205,30 @@ impl Elector {
         }
         self.release_ended_shards().await;
 
-        match self.failure.take() {
-            Some(failure) => self.health.failing(&failure, self.timing.poll_period()),
-            None => {
-                // `health` treats the election as a watch. `connected` makes it ready, and
-                // `working` ends an outage.
-                self.health.connected();
-                self.health.working();
-            }
+        self.report_round()
+    }
+
+    fn report_round(&mut self) -> Result<(), Error> {
+        let Some(failure) = self.failure.take() else {
+            self.has_reached_leases = true;
+            // `health` treats the election as a watch. `connected` makes it ready, and `working`
+            // ends an outage.
+            self.health.connected();
+            self.health.working();
+            return Ok(());
+        };
+        // Nobody has asked for this election, so the pod's Role may never have had a rule for
+        // Leases. If the pod waited for that rule, it would run and handle nothing.
+        let config = &self.cluster.config;
+        let is_unasked_for = config.election_is_default && !config.take_over;
+        if is_unasked_for && !self.has_reached_leases && *failure.cause() == Cause::Rbac {
+            return Err(Error::Setup(format!(
+                "cannot take part in the election, which is on by default in a pod: {failure}. \
+                 Grant the rules for Leases that the command `rbac` prints, or pass \
+                 --leader-elect=false if no two pods ever run at once"
+            )));
         }
+        self.health.failing(&failure, self.timing.poll_period());
         Ok(())
     }
 

@@ -48,6 +48,17 @@ pub(crate) enum Connection {
     Test(Environment),
 }
 
+impl Connection {
+    /// Whether the operator runs in a pod. A test does not count, even if a CI job runs it in one.
+    fn is_deployed(&self) -> bool {
+        match self {
+            Self::Given(_) | Self::LogIn(_) => in_a_pod(),
+            #[cfg(feature = "testkit")]
+            Self::Test(_) => false,
+        }
+    }
+}
+
 /// Lets the testkit see inside a running operator.
 #[derive(Default)]
 pub(crate) struct Hooks {
@@ -79,6 +90,9 @@ async fn log_in_and_run(
     connection: Connection,
     stop: impl Future<Output = ()>,
 ) -> Result<(), Error> {
+    if connection.is_deployed() {
+        config.assume_a_pod();
+    }
     let registry = checked_registry(&mut config, &states)?;
     let crds = if config.install_crds { manifests::crds(&config)? } else { Vec::new() };
     let health = Health::new();

@@ -8,7 +8,7 @@
 use std::{cmp::Ordering, path::PathBuf, time::Duration};
 
 use clap::{ArgMatches, builder::BoolishValueParser, parser::ValueSource};
-use operator_core::{client::auth::Environment, stored::lease::Mode, syntax::schedule};
+use operator_core::{client::auth::Environment, syntax::schedule};
 
 use super::logging::Format;
 use crate::{
@@ -72,9 +72,12 @@ pub(super) struct RunFlags {
     #[arg(long, env = "OPERATOR_GRACE_PERIOD")]
     #[arg(value_name = "DURATION", value_parser = schedule::duration)]
     grace_period: Option<Duration>,
-    /// Handle objects only while holding a Lease; the other replicas stand by
+    /// Handle objects only while holding a Lease; the other replicas stand by [default: true in a
+    /// pod]
     #[arg(long, env = "OPERATOR_LEADER_ELECT", value_parser = BoolishValueParser::new())]
-    leader_elect: bool,
+    #[arg(value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true")]
+    leader_elect: Option<bool>,
     /// Split the objects into this many shards, which the replicas share
     #[arg(long, env = "OPERATOR_SHARDS", value_name = "N")]
     shards: Option<u32>,
@@ -259,12 +262,11 @@ impl RunFlags {
     }
 
     fn apply_election(&self, config: &mut Config) {
-        if let Some(shards) = self.shards {
-            config.election = Some(Mode::Shards(shards));
-        } else if self.leader_elect && config.election.is_none() {
-            // `--leader-elect` does not replace shards that the program has set in code, since
-            // shards are an election too.
-            config.election = Some(Mode::Leader);
+        if let Some(is_on) = self.leader_elect {
+            config.set_leader_elect(is_on);
+        }
+        if let Some(count) = self.shards {
+            config.set_shards(count);
         }
         if let Some(duration) = self.lease_duration {
             config.lease_duration = duration;

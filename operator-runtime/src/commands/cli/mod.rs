@@ -37,7 +37,7 @@ use clap::{
 };
 
 use self::{arguments::Arguments, commands::Subcommand, flags::RunFlags, invocation::Invocation};
-use crate::{Error, Operator, panic, plan_mode};
+use crate::{Error, Operator, net::in_a_pod, panic, plan_mode};
 
 impl Operator {
     /// Runs as the whole program: it reads the arguments, sets up logging, logs in, and stops on
@@ -116,11 +116,24 @@ async fn dispatch<Flags: Args>(
             let run_flags = RunFlags::from_arg_matches(matches)?;
             let mut operator = apply(operator, Flags::from_arg_matches(matches)?);
             let environment = run_flags.apply(&mut operator.config, matches)?;
+            if describes_a_pod(command, arguments) {
+                operator.config.assume_a_pod();
+            }
             operator.config.check()?;
             let given_flags = repeat::given_flags::<Flags>(matches);
             let invocation = Invocation { arguments, operator, environment, given_flags };
             Ok(invocation.execute(command).await?)
         }
+    }
+}
+
+/// Whether the command is about the operator as it is deployed, and not about a local run.
+fn describes_a_pod(command: Subcommand, arguments: Arguments<'_>) -> bool {
+    match command {
+        Subcommand::Rbac | Subcommand::Manifests | Subcommand::Chart => true,
+        // `--as` names the ServiceAccount of the deployed pods.
+        Subcommand::Doctor | Subcommand::Plan => arguments.text("as").is_some() || in_a_pod(),
+        _ => false,
     }
 }
 

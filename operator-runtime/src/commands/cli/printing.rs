@@ -112,9 +112,8 @@ fn prepare_rollout(
             "--service-monitor needs the `metrics` feature of operator-runtime",
         ));
     }
-    // Even a single replica needs an election, since old and new pods overlap in a rolling update.
-    if config.election.is_none() {
-        config.election = Some(Mode::Leader);
+    // The Deployment names the default election, so that a reader of the manifest sees it.
+    if config.election_is_default {
         container_flags.push(Mode::Leader.to_string());
     }
     // With static webhooks, cert-manager's Secret is mounted into the pod.
