@@ -231,23 +231,29 @@ mod storing {
 }
 
 #[tokio::test]
-async fn replicas_that_disagree_on_the_number_of_shards_refuse_to_run_together() {
+async fn a_replica_with_another_number_of_shards_stands_by_until_the_others_have_gone() {
     let harness = harness!();
     let replica = |flag: &str| {
         let mut command = fixture_in(&harness, "plain");
         command.args([flag, "--own-namespace", harness.namespace()]);
         command
     };
-    let mut first = Program::start(&mut replica("--shards=4")).await;
-    until_shares(&harness, &[4]).await;
-    first.until_logged("took the Lease").await;
-    for flag in ["--shards=8", "--shards=2", "--leader-elect"] {
-        let said = Program::failure(&mut replica(flag)).await;
-        assert_says!(said, flag.replace('=', " "), "runs with --shards 4");
-        assert!(!said.contains("took the Lease"));
+    let mut running = Program::start(&mut replica("--shards=4")).await;
+    running.until_logged("took the Lease").await;
+    let mut running_flag = "--shards 4".to_owned();
+    for flag in ["--shards=8", "--leader-elect", "--shards=2"] {
+        let next = Program::start(&mut replica(flag)).await;
+        assert_says!(next.until_logged("standing by").await, running_flag);
+        assert!(!next.log().contains("took the Lease"));
+        // The last replica crashes, and what it leaves behind only has to run out.
+        if flag == "--shards=2" {
+            running.kill();
+        } else {
+            running.stop().await;
+        }
+        next.until_logged("took the Lease").await;
+        running = next;
+        running_flag = flag.replace('=', " ");
     }
-    // What a crash leaves behind only has to run out.
-    first.kill();
-    let _second = Program::start(&mut replica("--shards=8")).await;
-    until_shares(&harness, &[8]).await;
+    until_shares(&harness, &[2]).await;
 }

@@ -112,12 +112,15 @@ struct EndedShard {
     ending: Ending,
 }
 
-/// Why this replica handles nothing. Each variant has the identity of the process that handles the
-/// objects instead.
+/// Why this replica handles nothing.
 #[derive(PartialEq)]
 enum Standby {
-    ForLeader(String),
-    ForTakeOver(String),
+    /// The replica with this identity is the leader.
+    Leader(String),
+    /// The local run with this identity has taken over.
+    TakeOver(String),
+    /// Other replicas run in this mode, as during a rolling update that changes `--shards`.
+    Mode(Mode),
 }
 
 /// The `holderIdentity` of this process: the pod's name, and a part that differs after a restart.
@@ -171,7 +174,13 @@ impl Elector {
     /// Waits for the next poll, renewal or expiry, for the shutdown, or for a shard to end.
     async fn wait_for_next_round(&mut self) {
         let now = clock::now();
-        let next_poll = now + self.timing.poll_period();
+        let mut poll_period = self.timing.poll_period();
+        if self.election.rival(now).is_some() {
+            // Two rivals that start together both stand back. If they kept in step, they would also
+            // try again together, for ever.
+            poll_period = poll_period.mul_f64(0.5 + fastrand::f64() / 2.0);
+        }
+        let next_poll = now + poll_period;
         let next_renewal = self.renewals.values().copied().filter(|time| *time > now).min();
         let next_deadline = Time::sooner(next_renewal, self.election.next_expiry(now));
         tokio::select! {
@@ -296,8 +305,8 @@ impl Elector {
         self.renewals.get(name).is_none_or(|time| *time <= clock::now())
     }
 
-    /// Deletes the membership Lease before any shard is released, so that the other replicas raise
-    /// their share and take each shard as soon as it is free.
+    /// Deletes the membership Lease. At shutdown that happens before any shard is released, so that
+    /// the other replicas raise their share and take each shard as soon as it is free.
     async fn leave_membership(&mut self) {
         let name = self.election.membership();
         let was_member = self.renewals.remove(&name).is_some();
@@ -309,7 +318,12 @@ impl Elector {
     /// Drains the shards beyond this replica's share, or takes free shards up to that share.
     async fn rebalance(&mut self) -> Result<(), Error> {
         let leases = self.cluster.ownership.leases();
-        if self.must_wait_for_rival(&leases)? {
+        // Of two replicas with different modes, the replica that already holds shards carries on.
+        // Only the newcomer, which holds none, stands by.
+        if leases.is_empty() && self.election.rival(clock::now()).is_some() {
+            return self.stand_by_for_rival().await;
+        }
+        if self.must_wait_for_other_take_over()? {
             return Ok(());
         }
         // A leader election has no shares to work out, so its replicas need no membership Leases. A
@@ -340,20 +354,28 @@ impl Elector {
         Ok(())
     }
 
-    /// A *rival* is a process beside which this replica must not run: a replica with another mode,
-    /// or a second run with `--take-over`. If the rival was seen to renew its Lease, this returns
-    /// an error. Otherwise the rival may have crashed, so this replica waits until the rival's
-    /// Lease is renewed or expires.
-    fn must_wait_for_rival(&self, own_leases: &[Arc<HeldLease>]) -> Result<bool, Error> {
-        // Of two replicas with different modes, the replica that already holds shards carries on.
-        // Only the newcomer, which holds none, stops or waits.
-        if own_leases.is_empty() {
-            match self.election.rival(clock::now()) {
-                Some(Rival::Running(lease)) => return Err(modes_differ(self.mode, lease)),
-                Some(Rival::Unconfirmed) => return Ok(true),
-                None => {}
-            }
+    /// A *rival* is a replica with another mode, which covers the same objects with other Leases.
+    /// This replica takes nothing until all Leases of its rivals are released or have expired.
+    async fn stand_by_for_rival(&mut self) -> Result<(), Error> {
+        if self.cluster.config.take_over {
+            // The replicas hand their shards only to a local run that has their mode.
+            return match self.election.rival(clock::now()) {
+                Some(Rival::Running(Lease { holder, mode, .. })) => Err(Error::TakeOver(format!(
+                    "{holder} runs with {mode}; give this run the same flag"
+                ))),
+                Some(Rival::Unconfirmed) | None => Ok(()),
+            };
         }
+        // A rival that has started at the same moment would wait for our membership Lease.
+        self.leave_membership().await;
+        self.log_standby();
+        Ok(())
+    }
+
+    /// Two runs with `--take-over` must not run together. If the other run was seen to renew its
+    /// Lease, this returns an error. Otherwise that run may have crashed, so this one waits until
+    /// the Lease is renewed or expires.
+    fn must_wait_for_other_take_over(&self) -> Result<bool, Error> {
         match self.election.other_take_over(clock::now()) {
             Some(Rival::Running(Lease { holder, .. })) => Err(Error::TakeOver(format!(
                 "{holder} has taken over already; stop that one first"
@@ -413,11 +435,16 @@ impl Elector {
 
     fn standby(&self) -> Option<Standby> {
         if let Some(local_run) = self.election.taken_over_by(clock::now()) {
-            return Some(Standby::ForTakeOver(local_run.to_owned()));
+            return Some(Standby::TakeOver(local_run.to_owned()));
+        }
+        if let Some(Rival::Running(rival)) = self.election.rival(clock::now())
+            && self.cluster.ownership.leases().is_empty()
+        {
+            return Some(Standby::Mode(rival.mode));
         }
         let leader = self.election.holder(ONLY_SHARD);
         if self.mode == Mode::Leader && !self.election.names_us(ONLY_SHARD) && !leader.is_empty() {
-            return Some(Standby::ForLeader(leader.to_owned()));
+            return Some(Standby::Leader(leader.to_owned()));
         }
         None
     }
@@ -428,8 +455,11 @@ impl Elector {
             return;
         }
         match &standby {
-            Standby::ForLeader(leader) => tracing::info!(leader, "standing by"),
-            Standby::ForTakeOver(leader) => tracing::info!(leader, "standing by for --take-over"),
+            Standby::Leader(leader) => tracing::info!(leader, "standing by"),
+            Standby::TakeOver(leader) => tracing::info!(leader, "standing by for --take-over"),
+            Standby::Mode(mode) => {
+                tracing::info!("standing by until no replica runs with {mode} any more");
+            }
         }
         self.logged_standby = Some(standby);
     }
@@ -488,12 +518,4 @@ impl Elector {
             self.failure = Some(failure);
         }
     }
-}
-
-fn modes_differ(own_mode: Mode, rival: &Lease) -> Error {
-    Error::Setup(format!(
-        "this replica has {own_mode}, and {} runs with {}, so both would handle the same objects; \
-         give all replicas one setting, and stop them all before you change it",
-        rival.holder, rival.mode
-    ))
 }
