@@ -78,6 +78,8 @@ pub struct Election {
     identity: String,
     mode: Mode,
     timing: Timing,
+    /// Which namespaces this replica watches, as its Leases say it.
+    scope: String,
     /// The Leases by name.
     seen: BTreeMap<String, Observed>,
     /// This replica is a local run with `--take-over`.
@@ -87,13 +89,33 @@ pub struct Election {
 impl Election {
     /// `identity` must be unique to the process, and valid as the suffix of an object name.
     pub fn new(operator: OperatorName, identity: String, mode: Mode, timing: Timing) -> Self {
-        Self { operator, identity, mode, timing, seen: BTreeMap::new(), takes_over: false }
+        Self {
+            operator,
+            identity,
+            mode,
+            timing,
+            scope: String::new(),
+            seen: BTreeMap::new(),
+            takes_over: false,
+        }
     }
 
     /// Sets whether this replica is a local run that asks for every shard.
     #[must_use]
     pub fn taking_over(self, takes_over: bool) -> Self {
         Self { takes_over, ..self }
+    }
+
+    /// Sets what this replica's Leases say about the namespaces that it watches.
+    #[must_use]
+    pub fn watching(self, scope: String) -> Self {
+        Self { scope, ..self }
+    }
+
+    /// The namespaces that a shard's holder watches, if they are known to differ from ours.
+    pub fn other_scope(&self, shard: u32) -> Option<&str> {
+        let scope = self.seen.get(&self.name_of(shard))?.lease.scope.as_deref()?;
+        if scope == self.scope { None } else { Some(scope) }
     }
 
     /// The name of a shard's Lease.
@@ -280,7 +302,7 @@ impl Election {
             Some(known) => known.lease.clone(),
             None => Lease::absent(name, self.mode),
         };
-        lease.claim(&self.operator, &self.identity, self.mode, self.timing, now)
+        lease.claim(&self.operator, &self.identity, self.mode, &self.scope, self.timing, now)
     }
 
     /// The write that gives up a shard's Lease, if the Lease exists and names this replica.

@@ -102,9 +102,14 @@ async fn it_refuses_and_writes_nothing_while_another_run_has_taken_over() {
     let harness = harness!();
     let leases = harness.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
     let take_over = format!("{OPERATOR}-take-over");
+    let scope = format!("--namespace={}", harness.namespace());
     for name in [OPERATOR, &take_over] {
         let lease = json!({
-            "metadata": {"name": name, "labels": {"test.example.com/lease": "true"}},
+            "metadata": {
+                "name": name,
+                "labels": {"test.example.com/lease": "true"},
+                "annotations": {"test.example.com/scope": scope},
+            },
             "spec": {"holderIdentity": "other", "leaseDurationSeconds": 600},
         });
         leases.create(lease).await.unwrap();
@@ -124,4 +129,24 @@ async fn it_refuses_and_writes_nothing_while_another_run_has_taken_over() {
     assert_says!(laptop.log(), "other has taken over already");
     assert!(!laptop.log().contains("webhooks"));
     assert_eq!(leases.list().await.unwrap().len(), 2);
+}
+
+#[tokio::test]
+async fn a_run_for_other_namespaces_than_the_replicas_is_refused_or_warned_of() {
+    let harness = harness!();
+    let command = |namespaces: &str, flag: &str| {
+        let mut command = fixture_in(&harness, "plain");
+        command.args([flag, "-n", namespaces, "--own-namespace", harness.namespace()]);
+        command
+    };
+    let both = format!("{0},{0}-other", harness.namespace());
+    let deployed = Program::start(&mut command(&both, "--leader-elect")).await;
+    deployed.until_logged("took the Lease").await;
+
+    let said = Program::failure(&mut command(harness.namespace(), "--take-over")).await;
+    assert_says!(said, "cannot take over", format!("--namespace={both}"));
+    assert!(!deployed.log().contains("standing by"));
+
+    let second = Program::start(&mut command(harness.namespace(), "--leader-elect")).await;
+    assert_says!(second.until_logged("WARN").await, both, "--own-namespace");
 }

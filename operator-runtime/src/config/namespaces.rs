@@ -5,12 +5,17 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use operator_core::syntax::selector::{Selector, is_dns_label};
+use operator_core::{
+    json::digest::DigestKey,
+    syntax::selector::{Selector, is_dns_label},
+};
 use wildmatch::WildMatch;
 
 use crate::Error;
 
 const WILDCARDS: [char; 2] = ['*', '?'];
+/// A Lease is written every few seconds, so it names no long list of namespaces. In bytes.
+const LONGEST_IN_A_LEASE: usize = 512;
 
 /// The scope as the user asked for it. A namespace must match both `names` and `selector`.
 #[derive(Clone, Default)]
@@ -29,6 +34,9 @@ pub(crate) enum Namespaces {
 }
 
 impl NamespaceFilter {
+    /// What [`Self::for_lease`] returns for all namespaces.
+    pub(crate) const ALL_IN_A_LEASE: &str = "--all-namespaces";
+
     /// The filter for exactly one namespace. A pattern is refused.
     pub(crate) fn only(name: &str) -> Result<Self, Error> {
         if !is_dns_label(name) {
@@ -60,6 +68,27 @@ impl NamespaceFilter {
             ));
         }
         Ok(())
+    }
+
+    /// The flags that give this scope, or their digest if they are long. Replicas store this text
+    /// in their Leases and compare it with other releases' text, so its format must not change.
+    pub(crate) fn for_lease(&self) -> String {
+        let mut flags = Vec::new();
+        if !self.names.is_empty() {
+            flags.push(format!("--namespace={}", self.names.join(",")));
+        }
+        if !self.selector.is_empty() {
+            flags.push(format!("--namespace-selector={}", self.selector));
+        }
+        let flags = flags.join(" ");
+        if flags.is_empty() {
+            Self::ALL_IN_A_LEASE.into()
+        } else if flags.len() <= LONGEST_IN_A_LEASE {
+            flags
+        } else {
+            let digest = DigestKey::default().salted(&flags).of(None).to_hex();
+            format!("a long list of namespaces ({digest})")
+        }
     }
 
     pub(crate) fn has_patterns(&self) -> bool {

@@ -15,7 +15,11 @@ use operator_core::{
 };
 use serde_json::Value;
 
-use crate::{Error, clock, cluster::Cluster, config::Config};
+use crate::{
+    Error, clock,
+    cluster::Cluster,
+    config::{Config, NamespaceFilter},
+};
 
 /// How often the Leases are listed while waiting for a renewal.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -137,7 +141,32 @@ pub(crate) async fn join(
         ));
     }
     config.own_namespace = Some(first.namespace.clone());
+    for lease in &leases {
+        if lease.has_holder() && Some(lease.mode) == config.election {
+            check_covers(&config.namespaces, lease)?;
+        }
+    }
     Ok(())
+}
+
+/// A local run takes every shard. If it watched fewer namespaces than the holder of `lease`, nobody
+/// would handle the objects in the other namespaces.
+fn check_covers(namespaces: &NamespaceFilter, lease: &Lease) -> Result<(), Error> {
+    let own_scope = namespaces.for_lease();
+    if own_scope == NamespaceFilter::ALL_IN_A_LEASE || lease.scope.as_ref() == Some(&own_scope) {
+        return Ok(());
+    }
+    let holder = &lease.holder;
+    Err(Error::TakeOver(match &lease.scope {
+        Some(scope) => format!(
+            "{holder} runs with {scope}, and would stop in the namespaces that this run does not \
+             watch; give this run the same namespaces"
+        ),
+        None => format!(
+            "{holder} is of an earlier release, which does not say which namespaces it watches; \
+             pass --all-namespaces, or scale it to zero and leave out --take-over"
+        ),
+    }))
 }
 
 /// Warns a local run if deployed replicas are running and the run is not in their election, since

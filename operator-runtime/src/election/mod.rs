@@ -150,6 +150,7 @@ impl Elector {
         );
         Self {
             election: Election::new(cluster.name.clone(), identity, mode, timing)
+                .watching(cluster.config.namespaces.for_lease())
                 .taking_over(cluster.config.take_over),
             client: LeaseClient::new(cluster.clone(), timing),
             health: cluster.health.register_watch(ELECTION.into()),
@@ -455,7 +456,14 @@ impl Elector {
             return;
         }
         match &standby {
-            Standby::Leader(leader) => tracing::info!(leader, "standing by"),
+            Standby::Leader(leader) => match self.election.other_scope(ONLY_SHARD) {
+                None => tracing::info!(leader, "standing by"),
+                Some(scope) => tracing::warn!(
+                    leader,
+                    "standing by for a leader that watches other namespaces ({scope}). Unless \
+                     this replica is to replace it, give one of them another --own-namespace"
+                ),
+            },
             Standby::TakeOver(leader) => tracing::info!(leader, "standing by for --take-over"),
             Standby::Mode(mode) => {
                 tracing::info!("standing by until no replica runs with {mode} any more");

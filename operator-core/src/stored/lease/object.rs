@@ -18,11 +18,13 @@ use super::{Mode, Timing};
 use crate::{name::OperatorName, resource::ResourceId, time::Time};
 
 /// The label on each of the operator's Leases. Its key is `<operator name>/lease`, and the keys of
-/// the two annotations below have the same prefix.
+/// the annotations below have the same prefix.
 const LABEL: &str = "lease";
 /// The annotation with the number of shards, the groups into which the replicas split the objects.
 /// The Lease of a plain leader election lacks it.
 const SHARDS: &str = "shards";
+/// The annotation that says which namespaces the holder watches. Earlier releases do not write it.
+const SCOPE: &str = "scope";
 /// An annotation that is written but never read here. A `--take-over` run of the previous release
 /// starts only if this annotation names the holder.
 const YIELDS: &str = "yields";
@@ -58,6 +60,8 @@ pub struct Lease {
     pub holder: String,
     /// How the holder divides the work.
     pub mode: Mode,
+    /// Which namespaces the holder watches, as a text that is only compared and shown.
+    pub scope: Option<String>,
     /// How long the Lease lasts without a renewal, as its holder has stated.
     pub seconds: u64,
     /// Whether [`selector`] finds the Lease.
@@ -93,6 +97,7 @@ impl Lease {
             version: metadata.resource_version.unwrap_or_default(),
             holder: spec.holder_identity.unwrap_or_default(),
             mode: shards.map_or(Mode::Leader, Mode::Shards),
+            scope: annotations.get(&operator.key(SCOPE)).cloned(),
             seconds: seconds.unwrap_or(DEFAULT_SECONDS),
             labelled: labels.contains_key(&operator.key(LABEL)),
             transitions: spec.lease_transitions.unwrap_or(0).max(0),
@@ -107,6 +112,7 @@ impl Lease {
             version: String::new(),
             holder: String::new(),
             mode,
+            scope: None,
             seconds: 0,
             labelled: true,
             transitions: 0,
@@ -128,10 +134,14 @@ impl Lease {
         operator: &OperatorName,
         holder: &str,
         mode: Mode,
+        scope: &str,
         timing: Timing,
         now: Time,
     ) -> LeaseWrite {
-        let mut annotations = BTreeMap::from([(operator.key(YIELDS), holder.to_owned())]);
+        let mut annotations = BTreeMap::from([
+            (operator.key(YIELDS), holder.to_owned()),
+            (operator.key(SCOPE), scope.to_owned()),
+        ]);
         if let Mode::Shards(count) = mode {
             annotations.insert(operator.key(SHARDS), count.to_string());
         }
@@ -247,13 +257,18 @@ mod tests {
             "spec": {"holderIdentity": "b", "leaseTransitions": i32::MAX},
         });
         let lease = Lease::read(&stored, &operator);
-        let write = lease.claim(&operator, "c", Mode::Leader, TIMING, Time(1_020));
+        let write =
+            lease.claim(&operator, "c", Mode::Leader, "--namespace=shop", TIMING, Time(1_020));
         let expected = json!({
             "metadata": {
                 "name": "a",
                 "resourceVersion": "7",
                 "labels": {operator.key(LABEL): "true"},
-                "annotations": {operator.key(SHARDS): null, operator.key(YIELDS): "c"},
+                "annotations": {
+                    operator.key(SHARDS): null,
+                    operator.key(SCOPE): "--namespace=shop",
+                    operator.key(YIELDS): "c",
+                },
             },
             "spec": {
                 "holderIdentity": "c",
