@@ -39,7 +39,9 @@ async fn the_work_moves_there_and_back(election: &str) {
     let deployed = || command(&[election, "--own-namespace", harness.namespace()]);
     let (first, second) =
         (Program::start(&mut deployed()).await, Program::start(&mut deployed()).await);
-    let mut unaware = Program::start(&mut command(&[])).await;
+    let refusal = Program::failure(&mut command(&[])).await;
+    assert_says!(refusal, "is running as", "--take-over", "--leader-elect=false");
+    let mut unaware = Program::start(&mut command(&["--leader-elect=false"])).await;
     assert_says!(
         unaware.until_logged("is also running as").await,
         "WARN",

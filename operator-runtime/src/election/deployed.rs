@@ -26,6 +26,10 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Caps the wait for a renewal, since a Lease can state any duration.
 const LONGEST_WAIT_SECONDS: u64 = 3600;
 
+/// How long a local run waits at its start for a renewal. With the default duration, a holder that
+/// has not renewed its Lease for this long has stopped its handlers.
+const LONGEST_WAIT_AT_START: Duration = Duration::from_secs(10);
+
 /// Says where to look for an operator's Leases.
 pub(crate) struct Deployed<'a> {
     pub(crate) api: &'a Api,
@@ -167,6 +171,33 @@ fn check_covers(namespaces: &NamespaceFilter, lease: &Lease) -> Result<(), Error
              pass --all-namespaces, or scale it to zero and leave out --take-over"
         ),
     }))
+}
+
+/// Refuses a local run without an election while deployed replicas are known to handle the same
+/// namespaces. The run goes on if the Leases cannot be read, as for a user who may not list them.
+pub(crate) async fn check_not_running(
+    api: &Api,
+    operator: &OperatorName,
+    config: &Config,
+) -> Result<(), Error> {
+    let deployed = Deployed { api, operator, namespace: config.own_namespace.as_deref() };
+    let own_scope = config.namespaces.for_lease();
+    let renewal = deployed.wait_for_renewal(
+        |lease| lease.scope.as_ref().is_some_and(|scope| surely_overlap(scope, &own_scope)),
+        |_seconds| tracing::info!("checking whether this operator is also running in the cluster"),
+    );
+    match tokio::time::timeout(LONGEST_WAIT_AT_START, renewal).await {
+        Ok(Ok(Some(Lease { holder, namespace, .. }))) => Err(Error::Setup(format!(
+            "this operator is running as {holder} in {namespace}, and both would handle the same \
+             objects; pass --take-over to make that one stand by, or --leader-elect=false to run \
+             beside it"
+        ))),
+        Ok(Ok(None) | Err(_)) | Err(_) => Ok(()),
+    }
+}
+
+fn surely_overlap(scope: &str, other: &str) -> bool {
+    scope == other || [scope, other].contains(&NamespaceFilter::ALL_IN_A_LEASE)
 }
 
 /// Warns a local run if deployed replicas are running and the run is not in their election, since

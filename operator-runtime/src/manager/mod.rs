@@ -111,12 +111,9 @@ async fn log_in_and_run(
     };
     let metrics = Arc::new(Metrics::default());
     let api = Api::new(session, &config.name).observed_by(metrics.clone());
-    if config.take_over {
-        // A local run that takes over must use the same Leases as the deployed replicas.
-        tokio::select! {
-            joined = election::deployed::join(&api, &registry.name, &mut config) => joined?,
-            () = &mut stop => return Ok(()),
-        }
+    tokio::select! {
+        met = meet_deployed_replicas(&api, &registry, &mut config, is_local) => met?,
+        () = &mut stop => return Ok(()),
     }
 
     register_series(&metrics, &registry);
@@ -132,6 +129,22 @@ async fn log_in_and_run(
     }
     let env = Env { cluster, states, on_call: hooks.on_call };
     Manager { env, registry: Arc::new(registry), is_local }.run(crds, stop).await
+}
+
+/// Keeps a run on a developer's machine from handling the objects that deployed replicas handle.
+async fn meet_deployed_replicas(
+    api: &Api,
+    registry: &Registry,
+    config: &mut Config,
+    is_local: bool,
+) -> Result<(), Error> {
+    if config.take_over {
+        election::deployed::join(api, &registry.name, config).await
+    } else if is_local && config.election_is_default {
+        election::deployed::check_not_running(api, &registry.name, config).await
+    } else {
+        Ok(())
+    }
 }
 
 /// Makes every check that needs no cluster, puts the namespaces of `config` into their standard
