@@ -64,9 +64,8 @@ pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Ser
         Address::Off => return Ok(None),
         Address::Given(address) => net::bind(address)
             .map_err(|source| cannot_listen(format!("health on {address}"), source))?,
-        Address::Default => {
-            bind_default().map_err(|source| cannot_listen("health".into(), source))?
-        }
+        Address::Default => bind_default(DEFAULT_PORT, in_a_pod())
+            .map_err(|source| cannot_listen(format!("health on port {DEFAULT_PORT}"), source))?,
     };
     let endpoints = Arc::new(Endpoints::new(health.clone()));
     let stop = CancellationToken::new();
@@ -79,22 +78,21 @@ fn cannot_listen(what: String, source: io::Error) -> Error {
     Error::Listen { what, flag: "--health-addr", source }
 }
 
-/// The user has not asked for the default port, so it is no error if that port is taken, as it is
-/// when a developer runs two operators. The operating system then picks a free port.
-fn bind_default() -> io::Result<TcpListener> {
+/// The kubelet probes a pod at the pod's IP and at the port in its manifest, so no other port will
+/// do there. Outside a pod, only this machine may connect, and it is no error if the port is taken,
+/// as it is when a developer runs two operators. The operating system then picks a free port.
+fn bind_default(port: u16, is_in_a_pod: bool) -> io::Result<TcpListener> {
     const ANY_FREE_PORT: u16 = 0;
-    bind_port(DEFAULT_PORT).or_else(|error| {
+    if is_in_a_pod {
+        return bind_everywhere(port);
+    }
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port)).or_else(|error| {
         tracing::warn!(
-            "port {DEFAULT_PORT} is not available ({error}), so health is served on another; \
+            "port {port} is not available ({error}), so health is served on another; \
              --health-addr picks one"
         );
-        bind_port(ANY_FREE_PORT)
+        TcpListener::bind((Ipv4Addr::LOCALHOST, ANY_FREE_PORT))
     })
-}
-
-/// The kubelet probes a pod at the pod's IP. Outside a pod, only this machine may connect.
-fn bind_port(port: u16) -> io::Result<TcpListener> {
-    if in_a_pod() { bind_everywhere(port) } else { TcpListener::bind((Ipv4Addr::LOCALHOST, port)) }
 }
 
 fn spawn_thread(
@@ -149,4 +147,18 @@ async fn answer(
     request: http::Request<hyper::body::Incoming>,
 ) -> Result<endpoints::Reply, Infallible> {
     Ok(endpoints.answer(request.uri().path()).await)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_port_that_is_taken_is_an_error_only_in_a_pod() {
+        let other_server = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let port = other_server.local_addr().unwrap().port();
+        assert_eq!(bind_default(port, true).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        assert_ne!(bind_default(port, false).unwrap().local_addr().unwrap().port(), port);
+    }
 }
