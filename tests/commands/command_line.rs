@@ -101,6 +101,32 @@ fn a_programs_own_command_and_version_are_no_clash() {
     assert_says!(with_own("version 7.1", &["--version"]).1, "7.1 (operator-runtime ");
 }
 
+#[test]
+fn crds_and_manifests_agree_on_a_crd_that_is_added_with_the_programs_flags() {
+    let program = |arguments: &[&str]| {
+        let mut command = fixture("plain");
+        command.env_remove("OPERATOR_HEALTH_ADDR").args(arguments);
+        command.env("CRD", "HasPlain").env("LATE_CRD", "HasExternal");
+        command
+    };
+    let printed_crds = |command: &mut std::process::Command| {
+        let mut objects = documents(stdout(command).as_bytes());
+        objects.retain(|object| object["kind"] == "CustomResourceDefinition");
+        objects
+    };
+    let in_manifests = printed_crds(&mut program(&["manifests", "--image=op"]));
+    assert_eq!(in_manifests.len(), 2);
+    assert_eq!(printed_crds(&mut program(&["crds"])), in_manifests);
+    assert_eq!(printed_crds(&mut program(&["crds", "--region=north"])), in_manifests);
+
+    // `crds` does not ask for a required flag, and so cannot call the function that needs it.
+    assert_eq!(printed_crds(program(&["crds"]).env("REQUIRED", "1")).len(), 1);
+    let (code, said) =
+        crate::outcome(program(&["manifests", "--image=op", "--token=x"]).env("REQUIRED", "1"));
+    assert_says!(said, "call `.crd` before `cli_with`");
+    assert_eq!(code, 1);
+}
+
 #[tokio::test]
 async fn a_users_own_flags_reach_the_handlers() {
     let harness = harness!();

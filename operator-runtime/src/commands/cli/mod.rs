@@ -32,7 +32,7 @@ mod signals;
 use std::process::ExitCode;
 
 use clap::{
-    Args, FromArgMatches,
+    ArgMatches, Args, FromArgMatches,
     error::{ContextKind, ErrorKind},
 };
 
@@ -46,8 +46,9 @@ impl Operator {
         self.cli_with(|operator, (): ()| operator).await
     }
 
-    /// Like [`cli`](Self::cli), with flags of your own for the `run` command. A flag or a command
-    /// that has a name of the SDK's is an error, which says what to rename.
+    /// Like [`cli`](Self::cli), with flags of your own. `apply` is called with them before any
+    /// command. A flag or a command that has a name of the SDK's is an error, which says what to
+    /// rename.
     ///
     /// ```no_run
     /// # use operator_runtime::prelude::*;
@@ -104,9 +105,15 @@ async fn dispatch<Flags: Args>(
             let program_flags = Flags::from_arg_matches(matches)?;
             Ok(run::run(run_flags, matches, || apply(operator, program_flags)).await)
         }
-        // These two commands take neither the flags of `run` nor the program's.
-        Subcommand::Crds => Ok(printing::crds(operator.config, arguments)?),
-        Subcommand::Handlers => Ok(handlers::print(&operator.config)?),
+        // These two commands do not take the flags of `run`.
+        Subcommand::Crds => {
+            let operator = apply_if_taken(operator, apply, command, matches)?;
+            Ok(printing::crds(operator.config, arguments)?)
+        }
+        Subcommand::Handlers => {
+            let operator = apply_if_taken(operator, apply, command, matches)?;
+            Ok(handlers::print(&operator.config)?)
+        }
         _ => {
             // `plan` must change nothing in the cluster. `apply` is the program's code and may send
             // requests, so every write is turned into a dry run before `apply` is called.
@@ -114,7 +121,11 @@ async fn dispatch<Flags: Args>(
                 plan_mode::begin();
             }
             let run_flags = RunFlags::from_arg_matches(matches)?;
+            let crds_before = operator.config.crds.len();
             let mut operator = apply(operator, Flags::from_arg_matches(matches)?);
+            if operator.config.crds.len() > crds_before {
+                check_agrees_with_crds::<Flags>(command)?;
+            }
             let environment = run_flags.apply(&mut operator.config, matches)?;
             if describes_a_pod(command, arguments) {
                 operator.config.assume_a_pod();
@@ -125,6 +136,33 @@ async fn dispatch<Flags: Args>(
             Ok(invocation.execute(command).await?)
         }
     }
+}
+
+/// Gives the program's flags to the operator, if `command` takes them.
+fn apply_if_taken<Flags: Args>(
+    operator: Operator,
+    apply: impl FnOnce(Operator, Flags) -> Operator,
+    command: Subcommand,
+    matches: &ArgMatches,
+) -> Result<Operator, clap::Error> {
+    if parser::takes_program_flags::<Flags>(command) {
+        Ok(apply(operator, Flags::from_arg_matches(matches)?))
+    } else {
+        Ok(operator)
+    }
+}
+
+/// The program's function has added a CRD. This refuses to print that CRD if `crds` would not.
+fn check_agrees_with_crds<Flags: Args>(command: Subcommand) -> Result<(), Error> {
+    let prints_crds = matches!(command, Subcommand::Manifests | Subcommand::Chart);
+    if prints_crds && !parser::takes_program_flags::<Flags>(Subcommand::Crds) {
+        return Err(Error::setup(
+            "the function given to `cli_with` adds a CRD that the command `crds` would leave out, \
+             because a flag of yours is required or has the name of one of that command's; call \
+             `.crd` before `cli_with`",
+        ));
+    }
+    Ok(())
 }
 
 /// Whether the command is about the operator as it is deployed, and not about a local run.

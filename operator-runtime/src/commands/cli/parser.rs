@@ -82,13 +82,25 @@ fn check_clashes(program: &Command) -> Result<(), Error> {
     Ok(())
 }
 
+/// Whether `command` takes the program's flags, and so calls the function that was given to
+/// `cli_with`. A build runs `crds` and `handlers` with no arguments, so these two go without the
+/// flags of a program that requires one, or that has one with a name of theirs.
+pub(super) fn takes_program_flags<Flags: Args>(command: Subcommand) -> bool {
+    if !matches!(command, Subcommand::Crds | Subcommand::Handlers) {
+        return true;
+    }
+    // The answer must not depend on which variables are set on this machine.
+    let program = program_flags::<Flags>().mut_args(|flag| flag.env(None));
+    let clash = clashes::check_flags(program.get_arguments(), &command.own_arguments(), "");
+    clash.is_ok() && program.try_get_matches_from(["operator"]).is_ok()
+}
+
 /// Refuses a flag of the program's that clashes with one of `command`'s own arguments. Only that
 /// command is refused: a program's `--image` is ambiguous in `manifests`, and not in `run`.
 pub(super) fn check_own_arguments<Flags: Args>(command: Subcommand) -> Result<(), Error> {
     let program = program_flags::<Flags>();
-    // `crds` and `handlers` do not take the program's flags, but clap still hands them each flag
-    // that is declared `global`.
-    let takes_all_flags = !matches!(command, Subcommand::Crds | Subcommand::Handlers);
+    // A command that does not take the program's flags still gets each one that is `global`.
+    let takes_all_flags = takes_program_flags::<Flags>(command);
     let taken = program.get_arguments().filter(|flag| takes_all_flags || flag.is_global_set());
     let owner = format!("the command `{}`", command.name());
     clashes::check_flags(taken, &command.own_arguments(), &owner)
@@ -98,11 +110,14 @@ fn subcommand<Flags: Args>(command: Subcommand) -> Command {
     if check_own_arguments::<Flags>(command).is_err() {
         return stand_in(command);
     }
-    let parser = Command::new(command.name());
+    let mut parser = Command::new(command.name());
+    if takes_program_flags::<Flags>(command) {
+        parser = Flags::augment_args(parser);
+    }
     let parser = match command {
         Subcommand::Handlers => parser,
         Subcommand::Crds => with_webhook_flags(parser).args(command.own_arguments()),
-        _ => RunFlags::augment_args(Flags::augment_args(parser).args(command.own_arguments())),
+        _ => RunFlags::augment_args(parser.args(command.own_arguments())),
     };
     // The description is set after the flags are added. Otherwise clap would replace the
     // description with the doc comment of the flags' struct.
