@@ -300,6 +300,14 @@ pub use operator_macros::probe;
 ///     ensure!(replicas <= 50, Permanent::new("at most 50 replicas"));
 ///     Ok(())
 /// }
+///
+/// // `kubectl scale` goes through a subresource, so the operator does not start without this one.
+/// #[on::validate("apps", "v1", "deployments", subresource = "scale")]
+/// async fn limit_scale(scale: &DynamicObject) -> Result<()> {
+///     let replicas = scale.data["spec"]["replicas"].as_u64();
+///     ensure!(replicas <= Some(50), Permanent::new("at most 50 replicas"));
+///     Ok(())
+/// }
 /// ```
 #[cfg(feature = "webhooks")]
 pub use operator_macros::validate;

@@ -271,6 +271,19 @@ async fn a_misspelt_field_of_anothers_crd_is_warned_of_and_a_short_name_is_under
     assert_says!(outcome(fixture_in(&harness, "misspelt").args(["inspect", "gg"])).1, "Objects: 0");
 }
 
+#[tokio::test]
+async fn a_webhook_that_the_scale_of_anothers_crd_would_pass_is_warned_of() {
+    let harness = harness!();
+    let scale = json!({"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.n"});
+    harness.install(crd("Knob", json!({}), json!({"subresources": {"scale": scale}}))).await;
+    let warning = async || {
+        let said = outcome(fixture_in(&harness, "knobs").arg("doctor")).1;
+        said.lines().find(|line| line.contains("`limit`")).map(str::to_owned)
+    };
+    let said = until("the schema to be published", warning).await.unwrap();
+    assert_says!(said, r#""knobs", subresource = "scale""#);
+}
+
 mod lists_and_constants {
     use super::*;
 

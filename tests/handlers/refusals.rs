@@ -64,6 +64,13 @@ refused! {
     a_typed_scale_webhook: ["`Scale`", "name the resource"] {
         #[on::validate(subresource = "scale")] async fn check(_: &Widget) {}
     }
+    a_webhook_that_kubectl_scale_would_pass: ["`limit`", r#""deployments", subresource = "scale""#] {
+        #[on::validate(field = "spec.replicas")]
+        async fn limit(_: &k8s_openapi::api::apps::v1::Deployment) {}
+    }
+    a_webhook_that_a_write_of_the_status_would_pass: ["`guard`", r#"subresource = "status""#] {
+        #[on::validate(field = "status.phase")] async fn guard(_: &Pod) {}
+    }
     a_cache_at_startup: ["`start`", "before those are filled"] {
         #[on::startup] async fn start(_: Cache<Secret>) {}
         #[on::create] async fn create(_: &Widget) {}
@@ -132,5 +139,59 @@ mod a_mistyped_field {
             "spec.szie",
             "the nearest is `size`"
         );
+    }
+}
+
+mod a_webhook_for_the_replicas_of_an_own_crd {
+    use super::*;
+
+    #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    #[kube(group = "test.example.com", version = "v1", kind = "Pool", namespaced)]
+    #[kube(status = "PoolStatus")]
+    #[kube(scale(spec_replicas_path = ".spec.size", status_replicas_path = ".status.size"))]
+    struct PoolSpec {
+        size: u32,
+    }
+
+    #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    struct PoolStatus {
+        size: u32,
+    }
+
+    mod alone {
+        use super::*;
+
+        #[on::validate(field = "spec.size")]
+        async fn limit(_: &Pool) {}
+
+        #[tokio::test]
+        async fn is_refused() {
+            let harness = harness!();
+            let said = harness.refusal(harness.operator().crd::<Pool>()).await;
+            assert_says!(said, "`limit`", "spec.size", r#""pools", subresource = "scale""#);
+        }
+    }
+
+    mod with_a_second_webhook {
+        use super::*;
+
+        #[on::validate(field = "spec.size")]
+        async fn limit(_: &Pool) {}
+
+        #[on::validate("test.example.com", "v1", "pools", subresource = "scale")]
+        async fn limit_scale(_: &DynamicObject) {}
+
+        /// Logging in comes after the checks of the handlers, and this login always fails.
+        #[on::login]
+        async fn login() -> Result<Credentials> {
+            bail!("the handlers are fine")
+        }
+
+        #[tokio::test]
+        async fn passes_the_checks() {
+            let operator = Operator::new(OPERATOR).module(module_path!()).crd::<Pool>();
+            let error = operator.connect().await.err().unwrap();
+            assert!(matches!(error, operator_runtime::Error::Credentials(_)), "{error}");
+        }
     }
 }

@@ -3,14 +3,14 @@
 //! A handler of a misspelt field would never run. For the operator's own CRDs, `check` refuses such
 //! a field offline. For other custom resources only the cluster has the schema, in its OpenAPI
 //! document. That schema may be older or newer than the one the user wrote for, so a missing field
-//! is only a warning.
+//! is only a warning. That document also shows whether a subresource leads past a webhook.
 
 use std::collections::BTreeSet;
 
 use operator_core::{client::Api, resource::ResourceId};
 use serde_json::Value;
 
-use super::{Function, Registry};
+use super::{Function, Registry, check::subresources::Subresource};
 use crate::config::{Config, schema};
 
 /// The key under which an OpenAPI document names the kind of a request or of a schema.
@@ -33,10 +33,30 @@ impl Registry {
             for function in &functions {
                 if function.resource_id() == Some(id) {
                     warnings.extend(warnings_for(function, id, schema));
+                    warnings.extend(self.bypass_warning(function, id, &document));
                 }
             }
         }
         warnings
+    }
+
+    /// The document does not say which field `scale` changes, so the usual field is assumed.
+    fn bypass_warning(
+        &self,
+        function: &Function,
+        id: &ResourceId,
+        document: &Value,
+    ) -> Option<String> {
+        let paths = document["paths"].as_object()?;
+        for subresource in [Subresource::usual_scale(), Subresource::status()] {
+            let ending = format!("/{}/{{name}}/{}", id.plural, subresource.name);
+            if paths.keys().any(|path| path.ends_with(&ending))
+                && let Some(problem) = subresource.bypasses(function, &self.webhooks)
+            {
+                return Some(format!("{} {problem}", function.registration.describe()));
+            }
+        }
+        None
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod extractors;
 mod states;
+pub(super) mod subresources;
 
 use operator_core::resource::ResourceId;
 
@@ -27,6 +28,8 @@ pub(super) fn handlers(functions: &[Function], config: &Config) -> Result<(), Er
     check_one_version_each(functions)?;
     for function in functions {
         check_fields(function, &config.crds)?;
+        subresources::check(function, functions, &config.crds)
+            .map_err(|problem| function.registration.mistake(problem))?;
     }
     for id in &config.kstatus {
         check_kstatus_has_a_handler(id, functions)?;

@@ -1,0 +1,130 @@
+//! Finds a validating webhook whose field can be changed without it.
+//!
+//! `kubectl scale` and autoscalers change `spec.replicas` through the subresource `scale`, and
+//! controllers change a status through `status`. The API server does not send those requests to a
+//! webhook for the resource itself, so the field needs a second webhook, for the subresource.
+
+use operator_core::{
+    resource::{ResourceId, rbac::BuiltIn},
+    syntax::path::FieldPath,
+};
+
+use crate::{
+    config::{CrdSource, is_same_in_any_version},
+    registry::{Function, registration::Attribute},
+};
+
+/// The groups and plurals of the built-in resources that have the subresource `scale`.
+const SCALABLE: [(&str, &str); 4] = [
+    ("", "replicationcontrollers"),
+    ("apps", "deployments"),
+    ("apps", "replicasets"),
+    ("apps", "statefulsets"),
+];
+
+/// A subresource, and the field of the object that a write to it changes.
+pub(in crate::registry) struct Subresource {
+    pub(in crate::registry) name: &'static str,
+    field: FieldPath,
+}
+
+impl Subresource {
+    pub(in crate::registry) fn status() -> Self {
+        Self { name: "status", field: FieldPath::of(["status"]) }
+    }
+
+    /// The `scale` of the built-in resources, and of most custom resources.
+    pub(in crate::registry) fn usual_scale() -> Self {
+        Self { name: "scale", field: FieldPath::of(["spec", "replicas"]) }
+    }
+
+    /// Says what to add, if `function` validates a field that this subresource changes and none of
+    /// `all` validates the subresource. The text continues a sentence that begins with the
+    /// function's name.
+    pub(in crate::registry) fn bypasses(
+        &self,
+        function: &Function,
+        all: &[Function],
+    ) -> Option<String> {
+        let id = function.resource_id()?;
+        if !validates_updates(function, id, None) {
+            return None;
+        }
+        let fields = &function.handler.filter.fields;
+        let field = fields
+            .iter()
+            .find(|field| field.contains(&self.field) || self.field.contains(field))?;
+        let name = self.name;
+        if all.iter().any(|other| validates_updates(other, id, Some(name))) {
+            return None;
+        }
+        let ResourceId { group, version, plural } = id;
+        Some(format!(
+            "validates {field}, but is not asked when {} changes through the subresource `{name}`; \
+             add a webhook with `#[on::validate({group:?}, {version:?}, {plural:?}, subresource = \
+             {name:?})]` that takes a `&DynamicObject`",
+            self.field
+        ))
+    }
+}
+
+fn validates_updates(function: &Function, id: &ResourceId, subresource: Option<&str>) -> bool {
+    let options = &function.registration.options;
+    function.registration.attribute == Attribute::Validate
+        && function.resource_id().is_some_and(|own| is_same_in_any_version(own, id))
+        && options.subresource == subresource
+        && (options.operations.is_empty() || options.operations.contains(&"UPDATE"))
+}
+
+/// Says what to add for `function`, which is one of `all`. This covers built-in resources and the
+/// operator's own CRDs. Only the cluster knows the subresources of any other resource.
+pub(super) fn check(
+    function: &Function,
+    all: &[Function],
+    crds: &[CrdSource],
+) -> Result<(), String> {
+    let Some(id) = function.resource_id() else { return Ok(()) };
+    // Deriving a CRD takes time, so that is done only for a function that may be concerned.
+    if !validates_updates(function, id, None) || function.handler.filter.fields.is_empty() {
+        return Ok(());
+    }
+    let subresources = match crds.iter().find(|crd| crd.id == *id) {
+        Some(crd) => of_own_crd(crd),
+        None => of_built_in(id),
+    };
+    for subresource in subresources {
+        if let Some(problem) = subresource.bypasses(function, all) {
+            return Err(problem);
+        }
+    }
+    Ok(())
+}
+
+fn of_built_in(id: &ResourceId) -> Vec<Subresource> {
+    let mut subresources = Vec::new();
+    if SCALABLE.contains(&(id.group.as_str(), id.plural.as_str())) {
+        subresources.push(Subresource::usual_scale());
+    }
+    if BuiltIn::of(&id.group, &id.plural).is_some_and(|built_in| built_in.may_have_status) {
+        subresources.push(Subresource::status());
+    }
+    subresources
+}
+
+fn of_own_crd(crd: &CrdSource) -> Vec<Subresource> {
+    let mut subresources = Vec::new();
+    // A type with no valid CRD is reported when its CRD is printed or installed.
+    let Ok(definition) = crd.definition() else { return subresources };
+    for declared in definition.spec.versions.into_iter().filter_map(|version| version.subresources)
+    {
+        if let Some(scale) = declared.scale {
+            // The CRD writes the path like `.spec.size`.
+            let keys = scale.spec_replicas_path.trim_start_matches('.').split('.');
+            subresources.push(Subresource { name: "scale", field: FieldPath::of(keys) });
+        }
+        if declared.status.is_some() {
+            subresources.push(Subresource::status());
+        }
+    }
+    subresources
+}
