@@ -3,7 +3,10 @@
 //! So a kube client that a handler has stored goes on working after the credentials are renewed
 //! (see `renewal.rs`), and under the command `plan` no write can bypass the dry run.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use http::{Request, Response};
 use kube::{Client, client::Body};
@@ -30,8 +33,18 @@ enum Connection {
     /// The SDK has logged in, and manages the credentials and the sockets.
     LoggedIn(LoggedIn),
     /// The program has passed in its own client, which manages both.
-    Given(Client),
+    Given {
+        client: Client,
+        /// The next request carries [`Reconnect`].
+        must_reconnect: Arc<AtomicBool>,
+    },
 }
+
+/// An extension of a request, which asks for new connections. A program can pass in the client of
+/// another session, as from `Operator::connect`, and a kube client has no method that leads to the
+/// session behind it. Any other client ignores the extension.
+#[derive(Clone)]
+struct Reconnect;
 
 impl Session {
     /// Obtains the first credentials from `provider`. Once `dry_run_switch` is on, every write of
@@ -43,12 +56,13 @@ impl Session {
 
     /// A session that sends every request through a client that the program has made.
     pub fn from_client(client: Client) -> Self {
-        Self { connection: Connection::Given(client), dry_run_switch: DryRunSwitch::default() }
+        let connection = Connection::Given { client, must_reconnect: Arc::default() };
+        Self { connection, dry_run_switch: DryRunSwitch::default() }
     }
 
     /// A kube client that sends its requests through this session.
     pub fn client(&self) -> Client {
-        if let Connection::Given(client) = &self.connection {
+        if let Connection::Given { client, .. } = &self.connection {
             return client.clone();
         }
         let session = self.clone();
@@ -63,7 +77,7 @@ impl Session {
     fn default_namespace(&self) -> &str {
         match &self.connection {
             Connection::LoggedIn(login) => login.namespace(),
-            Connection::Given(client) => client.default_namespace(),
+            Connection::Given { client, .. } => client.default_namespace(),
         }
     }
 
@@ -88,11 +102,13 @@ impl Session {
         self.login().map(|login| &login.batcher)
     }
 
-    /// Makes later requests use new connections, unless the program's own client manages the
-    /// connections.
+    /// Makes later requests use new connections, unless the program has built its client by itself.
     pub(super) fn reconnect(&self) {
-        if let Some(login) = self.login() {
-            login.reconnect();
+        match &self.connection {
+            Connection::LoggedIn(login) => login.reconnect(),
+            Connection::Given { must_reconnect, .. } => {
+                must_reconnect.store(true, Ordering::Relaxed)
+            }
         }
     }
 
@@ -110,29 +126,44 @@ impl Session {
     fn login(&self) -> Option<&LoggedIn> {
         match &self.connection {
             Connection::LoggedIn(login) => Some(login),
-            Connection::Given(_) => None,
+            Connection::Given { .. } => None,
         }
     }
 }
 
 impl Server for Session {
-    async fn send_as_it_is(&self, request: Request<Body>) -> Result<Response<ReplyBody>, Failure> {
+    async fn send_as_it_is(
+        &self,
+        mut request: Request<Body>,
+    ) -> Result<Response<ReplyBody>, Failure> {
         match &self.connection {
-            Connection::LoggedIn(login) => login.send(request).await,
-            Connection::Given(client) => match client.send(request).await {
-                Ok(response) => Ok(response.map(boxed)),
-                Err(error) => Err(transport_failure(&error)),
-            },
+            Connection::LoggedIn(login) => {
+                if request.extensions_mut().remove::<Reconnect>().is_some() {
+                    login.reconnect();
+                }
+                login.send(request).await
+            }
+            Connection::Given { client, must_reconnect } => {
+                if must_reconnect.swap(false, Ordering::Relaxed) {
+                    request.extensions_mut().insert(Reconnect);
+                }
+                match client.send(request).await {
+                    Ok(response) => Ok(response.map(boxed)),
+                    Err(error) => Err(transport_failure(&error)),
+                }
+            }
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use futures::future::BoxFuture;
     use tokio::{
         io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
-        net::TcpListener,
+        net::{TcpListener, TcpStream},
     };
 
     use super::*;
@@ -178,5 +209,38 @@ mod tests {
         assert!(!create_pod(&client, &server).await.contains("dryRun"));
         switch.turn_on();
         assert!(create_pod(&client, &server).await.contains("dryRun=All"));
+    }
+
+    /// Answers one request on `stream`, and leaves the connection open.
+    async fn answer(stream: &mut BufReader<TcpStream>) {
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            assert_ne!(stream.read_line(&mut head).await.unwrap(), 0, "the connection is closed");
+        }
+        stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n").await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_session_over_another_sessions_client_can_leave_a_silent_connection() {
+        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let login = TokenFor(format!("http://{}", server.local_addr().unwrap()));
+        let provider = Provider::new(Environment::default(), Some(Box::new(login)), "test");
+        let connected = Session::open(provider, DryRunSwitch::default()).await.unwrap();
+        let session = Session::from_client(connected.client());
+
+        // Each connection stays open after its first request, and is then never read again.
+        let mut silent = Vec::new();
+        for _ in 0..3 {
+            let request = Request::get("/version").body(Body::empty()).unwrap();
+            let serve = async {
+                let mut stream = BufReader::new(server.accept().await.unwrap().0);
+                answer(&mut stream).await;
+                silent.push(stream);
+            };
+            let exchange = async { tokio::join!(session.send(request), serve).0 };
+            let sent = tokio::time::timeout(Duration::from_secs(20), exchange).await;
+            sent.expect("the request went to a silent connection").unwrap();
+            session.reconnect();
+        }
     }
 }
