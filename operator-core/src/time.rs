@@ -39,6 +39,25 @@ impl Add<Duration> for Time {
     }
 }
 
+/// How many milliseconds the wall clock is ahead of the *steady clock*.
+///
+/// The steady clock starts at the wall clock's time and never jumps, so waits and deadlines are
+/// measured on it. The two differ once the system's clock has been set, or the machine has slept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Skew(pub i64);
+
+impl Skew {
+    /// What the wall clock shows when the steady clock shows `steady`.
+    pub fn to_wall(self, steady: Time) -> Time {
+        Time(steady.0.saturating_add_signed(self.0))
+    }
+
+    /// What the steady clock shows when the wall clock shows `wall`.
+    pub fn to_steady(self, wall: Time) -> Time {
+        Time(wall.0.saturating_sub_signed(self.0))
+    }
+}
+
 /// RFC 3339 to the second, as Kubernetes writes times: `2026-01-31T12:00:00Z`.
 impl fmt::Display for Time {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,19 +1,22 @@
-//! The runtime's only clock. It reads the wall clock once, so a jump in the system time moves no
-//! deadline.
+//! The runtime's only source of time.
 //!
-//! It advances with tokio's clock, so unit tests can pause it. The testkit can also move it ahead,
+//! [`now`] is the *steady clock*. It reads the wall clock once and then counts the time that
+//! passes, so a jump in the system time moves no deadline and expires no Lease. [`wall`] follows
+//! such a jump, and is for times that a person or another machine reads.
+//!
+//! Both advance with tokio's clock, so unit tests can pause them. The testkit can move them ahead,
 //! so that a test of a one-hour timer need not take an hour.
 
 use std::{
     cell::OnceCell,
     sync::{
         LazyLock,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicI64, AtomicU64, Ordering},
     },
     time::{Duration, SystemTime},
 };
 
-use operator_core::time::Time;
+use operator_core::time::{Skew, Time};
 use tokio::sync::watch;
 
 /// The moment at which the clock was first read, on the monotonic clock and on the wall clock.
@@ -27,6 +30,13 @@ static START: LazyLock<Start> = LazyLock::new(|| Start {
     instant: std::time::Instant::now(),
     since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO),
 });
+
+/// The [`Skew`] as it was last measured.
+static SKEW: AtomicI64 = AtomicI64::new(0);
+
+/// How often the wall clock is compared with the steady clock. A smaller difference than this does
+/// not count as a jump.
+const SKEW_PRECISION: Duration = Duration::from_secs(1);
 
 thread_local! {
     /// How far a test has advanced the clock. The testkit gives each operator one thread.
@@ -46,14 +56,55 @@ fn with_ahead<T>(read: impl FnOnce(&watch::Receiver<Duration>) -> T) -> Option<T
     AHEAD.try_with(|cell| cell.get().map(read)).ok().flatten()
 }
 
-/// The present time, including what a test has skipped.
+/// The time on the steady clock, including what a test has skipped.
 pub(crate) fn now() -> Time {
-    real() + with_ahead(|ahead| *ahead.borrow()).unwrap_or(Duration::ZERO)
+    steady() + with_ahead(|ahead| *ahead.borrow()).unwrap_or(Duration::ZERO)
 }
 
-/// The present time, without what a test has skipped. Use it for a time that another machine
-/// checks, such as a certificate's, since a test cannot advance that machine's clock.
+/// The time on the wall clock, including what a test has skipped.
+pub(crate) fn wall() -> Time {
+    skew().to_wall(now())
+}
+
+/// The time on the wall clock, without what a test has skipped. Use it for a time that another
+/// machine checks, such as a certificate's, since a test cannot advance that machine's clock.
+#[cfg(feature = "webhooks")]
 pub(crate) fn real() -> Time {
+    skew().to_wall(steady())
+}
+
+/// How far the wall clock is ahead of the steady clock.
+pub(crate) fn skew() -> Skew {
+    Skew(SKEW.load(Ordering::Relaxed))
+}
+
+/// Waits until the wall clock has jumped away from `known`, and returns the new skew. [`skew`]
+/// changes only while some task waits here.
+pub(crate) async fn next_jump(known: Skew) -> Skew {
+    loop {
+        tokio::time::sleep(SKEW_PRECISION).await;
+        let Some(measured) = measure_skew() else { continue };
+        if Duration::from_millis(measured.0.abs_diff(known.0)) >= SKEW_PRECISION {
+            SKEW.store(measured.0, Ordering::Relaxed);
+            return measured;
+        }
+    }
+}
+
+/// `None` if the thread was held up between reading the two clocks, which would look like a jump.
+fn measure_skew() -> Option<Skew> {
+    let before = START.instant.elapsed();
+    let wall = SystemTime::UNIX_EPOCH.elapsed().ok()?;
+    if START.instant.elapsed().saturating_sub(before) > SKEW_PRECISION / 10 {
+        return None;
+    }
+    let wall = i64::try_from(wall.as_millis()).ok()?;
+    let steady = i64::try_from((START.since_epoch + before).as_millis()).ok()?;
+    Some(Skew(wall - steady))
+}
+
+/// The time on the steady clock, without what a test has skipped.
+pub(crate) fn steady() -> Time {
     let start = &*START;
     let now = tokio::time::Instant::now().into_std();
     // At least one of these two is zero. A tokio clock that was paused before `START` was first

@@ -194,7 +194,7 @@ impl Observer {
 
         // The queues are checked after the lists. A change that arrived during the lists may have
         // queued an object of another resource.
-        let now = clock::real() + *self.clock_offset.borrow();
+        let now = clock::steady() + *self.clock_offset.borrow();
         for resource in clusters.iter().flat_map(|cluster| &cluster.resources) {
             for entry in resource.store.entries(None) {
                 if let Some(reason) = why_busy(&entry, now, wait_for) {

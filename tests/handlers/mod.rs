@@ -3,6 +3,7 @@
 mod bad_edits;
 mod bounds;
 mod changes;
+mod clock_step;
 mod committing;
 mod daemons;
 mod decoding;

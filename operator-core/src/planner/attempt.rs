@@ -259,7 +259,9 @@ impl Planner<'_> {
             }
             HandlerKind::Timer(timer) => {
                 entry.done = true;
-                entry.wake = Some(timer.next_tick(entry.wake.unwrap_or(run.began), outcome.ended));
+                let skew = timer.skew(self.skew);
+                let tick = entry.wake.unwrap_or(skew.to_wall(run.began));
+                entry.wake = Some(timer.next_tick(tick, skew.to_wall(outcome.ended)));
             }
             _ => entry.done = true,
         }

@@ -59,7 +59,10 @@ pub use self::{
     trigger::{Author, Related, Trigger, Wake},
     write::Write,
 };
-use crate::{object::Object, time::Time};
+use crate::{
+    object::Object,
+    time::{Skew, Time},
+};
 
 /// Decides for one object at one moment. The caller makes a new planner for each call or two.
 pub struct Planner<'a> {
@@ -71,8 +74,10 @@ pub struct Planner<'a> {
     pub lifecycle: Lifecycle,
     /// What this process remembers about the object.
     pub memory: &'a mut Memory,
-    /// The time.
+    /// The time on the steady clock.
     pub now: Time,
+    /// How far the wall clock is ahead, which cron ticks and the times in conditions follow.
+    pub skew: Skew,
     /// Whether the status is written through `/status`.
     pub status_subresource: bool,
     /// Where notices are left for the caller, who logs them and posts them as Kubernetes Events.

@@ -2,7 +2,11 @@
 
 use std::{hash::Hash, time::Duration};
 
-use crate::{backoff::fraction, syntax::schedule::Cron, time::Time};
+use crate::{
+    backoff::fraction,
+    syntax::schedule::Cron,
+    time::{Skew, Time},
+};
 
 /// Caps the spread of first ticks. With more, an operator that restarts often would never reach
 /// some objects.
@@ -31,6 +35,15 @@ pub struct Timer {
 }
 
 impl Timer {
+    /// How far the clock of this timer's ticks is ahead of the steady clock. Cron ticks are worked
+    /// out and remembered on the wall clock, so that they move when that clock is set.
+    pub(super) fn skew(&self, of_wall_clock: Skew) -> Skew {
+        match self.period {
+            Period::Interval(_) => Skew::default(),
+            Period::Cron(_) => of_wall_clock,
+        }
+    }
+
     /// `crowd` seeds a random offset, so that objects that start together do not all tick together.
     pub(super) fn first_tick(&self, now: Time, crowd: Option<impl Hash>) -> Time {
         let earliest = now + self.initial_delay;

@@ -149,6 +149,7 @@ impl World {
             lifecycle,
             memory: &mut slot.memory,
             now: self.now,
+            skew: Default::default(),
             status_subresource: self.server.status_subresource,
             notices: &mut notices,
         });

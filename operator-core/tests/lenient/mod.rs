@@ -39,6 +39,7 @@ impl<'r> Process<'r> {
             lifecycle: Lifecycle::of(object),
             memory: &mut self.memory,
             now: Time(1),
+            skew: Default::default(),
             status_subresource: true,
             notices: &mut self.notices,
         }

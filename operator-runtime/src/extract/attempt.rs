@@ -125,7 +125,7 @@ impl Attempt {
     pub fn now(&self) -> SystemTime {
         match self.fixed_now {
             Some(now) => now,
-            None => clock::to_system(clock::now()),
+            None => clock::to_system(clock::wall()),
         }
     }
 
@@ -166,7 +166,7 @@ impl Extract for Attempt {
             cause: run.cause,
             trigger: run.trigger.clone(),
             count: run.failures.saturating_add(1),
-            start: clock::to_system(run.since),
+            start: clock::to_system(clock::skew().to_wall(run.since)),
             idempotency_key,
             copied_from: run.copied_from.clone(),
             last_error: run.last_error.clone(),

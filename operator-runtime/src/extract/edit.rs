@@ -169,7 +169,7 @@ impl Edit {
         // The other kind of sink passes each patch on at once, so it has none to show.
         let PatchSink::Collected(patches) = &*self.sink else { return combined };
         let empty_object = json!({});
-        for next in &Patch::to_merge_patches(&patches.lock(), &empty_object, clock::now()) {
+        for next in &Patch::to_merge_patches(&patches.lock(), &empty_object, clock::wall()) {
             match patch::compose(&combined, next) {
                 Some(composed) => combined = composed,
                 // No single merge patch has the effect of both, so show what the two lead to.

@@ -22,8 +22,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{crds, process, sources, unmarked};
 use crate::{
-    Error, cluster::Cluster, commands::manifests::Crd, election, handler::Env, registry::Registry,
-    watch, webhook::Webhooks, worker,
+    Error, clock, cluster::Cluster, commands::manifests::Crd, election, handler::Env,
+    registry::Registry, watch, webhook::Webhooks, worker,
 };
 
 /// Extra time after the grace period, for cancelled handlers to end and Leases to be released.
@@ -86,6 +86,7 @@ impl Manager {
         // Starting.
         let mut services = Services::new();
         services.spawn(supervise_health(cluster.clone()));
+        services.spawn(follow_wall_clock(cluster.clone()));
         services.spawn(announce_user(cluster.clone()));
         let event_poster = EventPoster::spawn(cluster.clone());
         let mut election = Election::new();
@@ -179,6 +180,17 @@ async fn announce_user(cluster: Arc<Cluster>) -> Error {
     match client::announce(&cluster.api, &cluster.known_as).await {
         Ok(()) => std::future::pending().await,
         Err(why) => Error::Credentials(why.0),
+    }
+}
+
+/// When the system's clock is set, each cron tick comes sooner or later than its object was queued
+/// for. So all waiting objects are looked at again. It never returns.
+async fn follow_wall_clock(cluster: Arc<Cluster>) -> Error {
+    let mut skew = clock::skew();
+    loop {
+        skew = clock::next_jump(skew).await;
+        tracing::info!("the system's clock has jumped to {}", clock::wall());
+        cluster.queue.wake_all_delayed();
     }
 }
 

@@ -114,7 +114,8 @@ impl Scrape {
         // A resource that is only watched, such as that of a child, has no queue and no failures.
         if resource.is_handled() {
             self.add_queue(&labels, &counts, now);
-            self.add_troubles(&labels, &counts, now);
+            // The API server has written the time of a deletion.
+            self.add_troubles(&labels, &counts, clock::wall());
         }
     }
 

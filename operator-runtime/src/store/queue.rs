@@ -144,7 +144,7 @@ impl Queue {
     /// The task that queues each entry when its `requeue_at` comes.
     pub(crate) async fn requeue_delayed(&self) -> ! {
         loop {
-            let next_due = self.wake_due_entries();
+            let next_due = self.wake_due_entries(clock::now());
             tokio::select! {
                 () = clock::sleep_until(next_due) => {}
                 () = self.earlier_requeue.notified() => {}
@@ -152,9 +152,14 @@ impl Queue {
         }
     }
 
-    /// Queues the entries whose time has come. Returns when the next entry is due.
-    fn wake_due_entries(&self) -> Option<Time> {
-        let until_now = ..=(clock::now(), usize::MAX);
+    /// Queues each entry that has a `requeue_at`, so that a pass works that time out again.
+    pub(crate) fn wake_all_delayed(&self) {
+        self.wake_due_entries(Time(u64::MAX));
+    }
+
+    /// Queues the entries whose time has come by `now`. Returns when the next entry is due.
+    fn wake_due_entries(&self, now: Time) -> Option<Time> {
+        let until_now = ..=(now, usize::MAX);
         let mut delayed = self.delayed.lock();
         let due: Vec<_> = delayed.extract_if(until_now, |_, _| true).collect();
         let next_due = delayed.first_key_value().map(|((time, _), _)| *time);

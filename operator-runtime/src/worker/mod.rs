@@ -262,6 +262,7 @@ impl<'a> Pass<'a> {
             object: &self.object,
             memory: &mut self.worker_state.memory,
             now: clock::now(),
+            skew: clock::skew(),
             notices: &mut notices,
         };
         let answer = ask(&mut planner);

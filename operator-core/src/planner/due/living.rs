@@ -240,7 +240,7 @@ impl Evaluation<'_, '_> {
         if !self.matches_or_forget(handler) || creation == Creation::Unfinished {
             return;
         }
-        let now = self.planner.now;
+        let now = timer.skew(self.planner.skew).to_wall(self.planner.now);
         let memory = &mut *self.planner.memory;
         if !memory.handlers.has(handler) {
             let seed = (self.object.uid(), &handler.key);

@@ -152,13 +152,17 @@ impl<'p> Evaluation<'_, 'p> {
     /// The later of the end of the handler's back-off and its next tick, if it has either.
     fn earliest_start(&self, handler: &Handler) -> Option<Time> {
         let entry = self.planner.memory.handlers.get(handler)?;
-        let Some(open) = &entry.open else { return entry.wake };
-        let Some(mut retry) = open.next.or(open.poll) else { return entry.wake };
+        let mut wake = entry.wake;
+        if let HandlerKind::Timer(timer) = &handler.kind {
+            wake = wake.map(|tick| timer.skew(self.planner.skew).to_steady(tick));
+        }
+        let Some(open) = &entry.open else { return wake };
+        let Some(mut retry) = open.next.or(open.poll) else { return wake };
         // A handler whose deadline passes during a back-off fails at that moment.
         if let (Some(since), Some(deadline)) = (open.since, handler.retry.deadline) {
             retry = retry.min(since + deadline);
         }
-        Some(entry.wake.map_or(retry, |wake| wake.max(retry)))
+        Some(wake.map_or(retry, |wake| wake.max(retry)))
     }
 
     /// A change of the input during a retry starts the attempts afresh.

@@ -220,7 +220,8 @@ impl Planner<'_> {
             if is_saved_copy {
                 members.retain(|member, _| stored[member].is_null());
             }
-            let (status, conditions) = status::from_record(members.into(), self.now);
+            let (status, conditions) =
+                status::from_record(members.into(), self.skew.to_wall(self.now));
             self.memory.outbox.shelve(Shelved {
                 key: key.as_str().into(),
                 author: self.rules.index_of(key),

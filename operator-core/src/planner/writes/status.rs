@@ -32,7 +32,7 @@ impl<'p> Planner<'p> {
             generation: self.object.generation(),
             has_kstatus: self.rules.kstatus,
             raises_generation: false,
-            now: self.now,
+            now: self.skew.to_wall(self.now),
         }
     }
 

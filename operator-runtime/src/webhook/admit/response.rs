@@ -46,7 +46,7 @@ impl Response {
     /// Adds the changes that the handler has made through `Edit`, if there are any.
     pub(super) fn add_patch(&mut self, admission: &Admission) {
         let object = admission.object.value();
-        let edits = Patch::to_merge_patches(&admission.edit.take(), object, clock::now());
+        let edits = Patch::to_merge_patches(&admission.edit.take(), object, clock::wall());
         let operations = json_patch_for(object, &edits);
         if !operations.is_empty() {
             self.patch_type = Some("JSONPatch");

@@ -88,6 +88,7 @@ pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -
         lifecycle: Lifecycle::of(&object),
         memory: &mut memory,
         now: clock::now(),
+        skew: clock::skew(),
         // This decides only how a status is written, and `inspect` writes nothing.
         status_subresource: false,
         notices: &mut notices,

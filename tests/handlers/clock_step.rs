@@ -1,0 +1,46 @@
+//! The system's clock is set while the operator runs, as by NTP or after a VM has been paused.
+
+use std::{fs, process::Command};
+
+use k8s_openapi::jiff::Timestamp;
+use operator_tests::*;
+
+use crate::fixture_in;
+
+#[tokio::test]
+async fn cron_and_conditions_follow_the_wall_clock_and_intervals_and_leases_do_not() {
+    let harness = harness!();
+    let folder = tempfile::tempdir().unwrap();
+    let library = folder.path().join("clock_step.so");
+    let step = folder.path().join("step");
+    let source = root().join("tests/support/clock_step.c");
+    let compiled =
+        Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status();
+    assert!(compiled.unwrap().success());
+
+    let mut command = fixture_in(&harness, "hourly");
+    command.env("LD_PRELOAD", &library).env("CLOCK_STEP", &step);
+    command.args([
+        "--leader-elect",
+        "--lease-duration=10m",
+        "--own-namespace",
+        harness.namespace(),
+    ]);
+    let program = Program::start(&mut command).await;
+    program.until_logged("took the Lease").await;
+    harness.create("early", json!({})).await;
+    program.until_logged("an hour has passed for early").await;
+
+    let after_the_step = Timestamp::now().as_second() + 2 * 3600;
+    fs::write(&step, "").unwrap();
+    let has_ticked = |widget: &Value| widget["status"]["tickedAt"].as_i64() >= Some(after_the_step);
+    harness.widgets().until("early", has_ticked).await.unwrap();
+
+    harness.create("late", json!({})).await;
+    let is_created = |widget: &Value| condition(widget, "Created")["status"] == "True";
+    let late = harness.widgets().until("late", is_created).await.unwrap();
+    let stamp = condition(&late, "Created")["lastTransitionTime"].as_str().unwrap().to_owned();
+    assert!(stamp.parse::<Timestamp>().unwrap().as_second() >= after_the_step, "{stamp}");
+    assert_eq!(program.log().matches("an hour has passed for early").count(), 1);
+    assert!(!program.log().contains("lost the Lease"));
+}
