@@ -27,7 +27,7 @@ use operator_core::{
     client::{Discovered, discover, is_served, other_version},
     failure::Failure,
 };
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use self::reflector::Reflector;
 use crate::{
@@ -43,6 +43,8 @@ pub(crate) use self::once::list_once;
 
 /// How often discovery is asked whether a missing CRD has been installed.
 const CRD_POLL: Duration = Duration::from_secs(2);
+/// A failure that comes this long after the last back-off is the first of a new outage.
+const RECOVERED_AFTER: Duration = Duration::from_secs(120);
 
 /// Follows one resource for as long as the operator runs. It returns only if the resource can never
 /// be watched.
@@ -57,7 +59,7 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
     let cluster = &*env.cluster;
     let resource = &cluster.resources[index];
     let health = cluster.health.register_watch(resource.label.clone());
-    let mut failures = 0;
+    let mut failures = RecentFailures::default();
     loop {
         match discover(&cluster.api, &resource.id).await {
             Ok(Discovered::Served(served)) => {
@@ -77,7 +79,7 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
                 // Discovery may lag behind a CRD's removal, and keep naming the resource. Without a
                 // back-off, the list would then fail again at once.
                 if is_served(&cluster.api, &resource.id).await {
-                    back_off(&health, &failure, &mut failures).await;
+                    failures.back_off(&health, &failure).await;
                 }
             }
             Ok(Discovered::Missing(why)) => {
@@ -86,10 +88,10 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
                 }
                 match on_missing(cluster, resource, &health, why).await {
                     Ok(()) => sleep(CRD_POLL).await,
-                    Err(failure) => back_off(&health, &failure, &mut failures).await,
+                    Err(failure) => failures.back_off(&health, &failure).await,
                 }
             }
-            Err(failure) => back_off(&health, &failure, &mut failures).await,
+            Err(failure) => failures.back_off(&health, &failure).await,
         }
     }
 }
@@ -134,6 +136,24 @@ async fn on_missing(
     Ok(())
 }
 
+/// The failures in a row of a task that has no single moment of success, since it runs for as long
+/// as all is well.
+#[derive(Default)]
+struct RecentFailures {
+    count: u32,
+    last_retry: Option<Instant>,
+}
+
+impl RecentFailures {
+    async fn back_off(&mut self, health: &WatchHealth, failure: &Failure) {
+        if self.last_retry.is_some_and(|retry| retry.elapsed() >= RECOVERED_AFTER) {
+            self.count = 0;
+        }
+        back_off(health, failure, &mut self.count).await;
+        self.last_retry = Some(Instant::now());
+    }
+}
+
 /// Reports `failure`, adds it to the count of `failures` in a row, and sleeps until the next try.
 async fn back_off(health: &WatchHealth, failure: &Failure, failures: &mut u32) {
     *failures = failures.saturating_add(1);
@@ -146,7 +166,6 @@ async fn back_off(health: &WatchHealth, failure: &Failure, failures: &mut u32) {
 #[cfg(test)]
 mod tests {
     use operator_core::failure::{Cause, Reply, Request, classify};
-    use tokio::time::Instant;
 
     use super::*;
     use crate::health::Health;
@@ -173,6 +192,21 @@ mod tests {
             let failure =
                 classify(&Request::new(), &Reply::new(429, b"").retry_after(Some(header))).unwrap();
             assert_eq!(seconds_paused(&failure, &mut 0).await.round(), seconds);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_failure_once_a_day_is_retried_as_soon_as_the_first() {
+        let health = Health::new().register_watch("pods".into());
+        let failure = Failure::new(Cause::Unavailable, "down");
+        let mut failures = RecentFailures::default();
+        for _day in 0..3 {
+            for least in [0.25, 0.5] {
+                let began = Instant::now();
+                failures.back_off(&health, &failure).await;
+                assert!((least..least * 1.26).contains(&began.elapsed().as_secs_f64()));
+            }
+            sleep(Duration::from_secs(24 * 3600)).await;
         }
     }
 }
