@@ -80,13 +80,9 @@ pub use config::{CacheOptions, EventPolicy, HandlerOptions};
 pub use enums::structural_enum;
 pub use error::Error;
 pub use extract::SyncReport;
-pub use objects::{require_ready, user_annotations, user_labels};
+pub use objects::{Readiness, require_ready, user_annotations, user_labels};
 pub use operator::Operator;
-pub use operator_core::{
-    client::Credentials,
-    object::{kopf::Kopf, readiness::Readiness},
-    planner::Errors,
-};
+pub use operator_core::{client::Credentials, object::kopf::Kopf, planner::Errors};
 /// Declares what a function does through `Client`, for the commands `rbac`, `manifests` and
 /// `doctor`.
 ///

@@ -5,11 +5,52 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use kube::{Resource, ResourceExt};
-use operator_core::{children::bookkeeping, object::readiness::Readiness};
+use operator_core::{
+    children::bookkeeping,
+    object::readiness::{NotReady, check_object},
+};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::outcome::{Permanent, Waiting};
+use crate::{
+    clock,
+    outcome::{Permanent, Waiting},
+};
+
+/// Whether an object has reached the state that its spec asks for.
+///
+/// Built-in kinds follow the rules of kstatus, which Flux and Helm use, with three exceptions: a
+/// Job is ready only when it has completed, a Pod in the phase `Failed` has failed, and a
+/// StatefulSet with `OnDelete` needs its pods to be ready. Any other object is ready when its
+/// `Ready` condition is true for its current generation or, if it has no such condition, when its
+/// `observedGeneration` is current.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Readiness {
+    /// The object has reached that state.
+    Ready,
+    /// The object has not reached that state yet, for this reason.
+    InProgress(String),
+    /// The object will not reach that state unless something is changed, for this reason.
+    Failed(String),
+}
+
+impl Readiness {
+    /// Judges an object of any kind by its `apiVersion`, `kind` and status.
+    pub fn of(object: &impl Serialize) -> Self {
+        let object = serde_json::to_value(object).unwrap_or_default();
+        match check_object(&object, clock::wall()) {
+            Ok(()) => Self::Ready,
+            Err(NotReady::InProgress(why)) => Self::InProgress(why),
+            Err(NotReady::Failed(why)) => Self::Failed(why),
+        }
+    }
+
+    /// Whether it is [`Ready`](Self::Ready).
+    pub fn is_ready(&self) -> bool {
+        *self == Self::Ready
+    }
+}
 
 /// Returns `Ok` if `object` is [ready](Readiness), so that `?` ends the handler until then. A
 /// change of a child runs its parent's `on::reconcile` again, so the handler goes on as soon as the
@@ -36,7 +77,7 @@ pub fn require_ready<K: Resource + Serialize>(object: &K) -> Result<()> {
     match Readiness::of(&value) {
         Readiness::InProgress(why) => bail!(Waiting::new(format!("{name} is not ready: {why}"))),
         Readiness::Failed(why) => bail!(Permanent::new(format!("{name} has failed: {why}"))),
-        _ => Ok(()),
+        Readiness::Ready => Ok(()),
     }
 }
 

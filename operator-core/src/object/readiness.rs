@@ -5,29 +5,19 @@
 //! `check_object` applies the rules for all kinds, and then calls the function for the object's own
 //! kind. The first rule that the object fails gives the answer.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
-use serde::Serialize;
 use serde_json::Value;
 
-use crate::resource::rbac::BuiltIn;
+use crate::{resource::rbac::BuiltIn, time::Time};
 
 /// How long a pod may be unschedulable before it counts as failed.
 const SCHEDULING_TIME: Duration = Duration::from_secs(15);
 
-/// Whether an object has reached the state that its spec asks for.
-///
-/// Built-in kinds follow the rules of kstatus, which Flux and Helm use, with three exceptions: a
-/// Job is ready only when it has completed, a Pod in the phase `Failed` has failed, and a
-/// StatefulSet with `OnDelete` needs its pods to be ready. Any other object is ready when its
-/// `Ready` condition is true for its current generation or, if it has no such condition, when its
-/// `observedGeneration` is current.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Readiness {
-    /// The object has reached that state.
-    Ready,
+/// Why an object has not reached the state that its spec asks for.
+#[derive(Debug)]
+pub enum NotReady {
     /// The object has not reached that state yet, for this reason.
     InProgress(String),
     /// The object will not reach that state unless something is changed, for this reason.
@@ -36,31 +26,17 @@ pub enum Readiness {
 
 /// The outcome of one rule: `Ok` if the object passes, and otherwise why the object is not ready.
 /// So `?` stops at the first rule that the object fails.
-type Verdict = Result<(), Readiness>;
+type Verdict = Result<(), NotReady>;
 
-impl Readiness {
-    /// Judges an object of any kind by its `apiVersion`, `kind` and status.
-    pub fn of(object: &impl Serialize) -> Self {
-        let object = serde_json::to_value(object).unwrap_or_default();
-        match check_object(&object) {
-            Ok(()) => Self::Ready,
-            Err(not_ready) => not_ready,
-        }
-    }
-
-    /// Whether it is [`Ready`](Self::Ready).
-    pub fn is_ready(&self) -> bool {
-        *self == Self::Ready
-    }
-}
-
-fn check_object(object: &Value) -> Verdict {
+/// Judges an object of any kind by its `apiVersion`, `kind` and status. `now` is the time on the
+/// wall clock.
+pub fn check_object(object: &Value, now: Time) -> Result<(), NotReady> {
     let spec = &object["spec"];
     let status = &object["status"];
     require(object["metadata"]["deletionTimestamp"].is_null(), "it is being deleted")?;
     require(is_current(status, object), "its controller has not seen its latest change")?;
     if let Some(reconciling) = condition(status, "Reconciling", "True") {
-        return Err(Readiness::InProgress(reason_and_message(reconciling)));
+        return Err(NotReady::InProgress(reason_and_message(reconciling)));
     }
     fail_if_present(condition(status, "Stalled", "True"))?;
     // The core group's `apiVersion` is only `v1`.
@@ -71,7 +47,7 @@ fn check_object(object: &Value) -> Verdict {
         ("apps", "DaemonSet") => daemon_set(status),
         ("apps", "ReplicaSet") => replica_set(spec, status),
         ("batch", "Job") => job(status),
-        ("", "Pod") => pod(object),
+        ("", "Pod") => pod(object, now),
         ("", "PersistentVolumeClaim") => volume_claim(object),
         ("", "Service") => require(
             spec["type"] != "LoadBalancer" || !text(&spec["clusterIP"]).is_empty(),
@@ -154,7 +130,7 @@ fn daemon_set(status: &Value) -> Verdict {
 
 fn replica_set(spec: &Value, status: &Value) -> Verdict {
     if let Some(failure) = condition(status, "ReplicaFailure", "True") {
-        return Err(Readiness::InProgress(reason_and_message(failure)));
+        return Err(NotReady::InProgress(reason_and_message(failure)));
     }
     replicas(
         spec,
@@ -173,40 +149,40 @@ fn job(status: &Value) -> Verdict {
     require(condition(status, "Complete", "True").is_some(), "it has not completed")
 }
 
-fn pod(object: &Value) -> Verdict {
+fn pod(object: &Value, now: Time) -> Verdict {
     let status = &object["status"];
     match text(&status["phase"]) {
         "Succeeded" => Ok(()),
-        "Failed" => Err(Readiness::Failed(format!("it has ended: {}", reason_and_message(status)))),
+        "Failed" => Err(NotReady::Failed(format!("it has ended: {}", reason_and_message(status)))),
         "Running" if condition(status, "Ready", "True").is_some() => Ok(()),
         "Running" => Err(unready_running_pod(status)),
         _ => {
             // A young pod may be waiting for a node that an autoscaler is adding.
-            if age(object).is_some_and(|age| age > SCHEDULING_TIME)
+            if age(object, now).is_some_and(|age| age > SCHEDULING_TIME)
                 && let Some(unscheduled) = condition(status, "PodScheduled", "False")
                 && unscheduled["reason"] == "Unschedulable"
             {
                 return Err(failed(unscheduled));
             }
-            Err(Readiness::InProgress("it is pending".into()))
+            Err(NotReady::InProgress("it is pending".into()))
         }
     }
 }
 
-fn unready_running_pod(status: &Value) -> Readiness {
+fn unready_running_pod(status: &Value) -> NotReady {
     for container in status["containerStatuses"].as_array().into_iter().flatten() {
         if container["state"]["waiting"]["reason"] == "CrashLoopBackOff" {
             let name = text(&container["name"]);
-            return Readiness::Failed(format!("its container {name} is in CrashLoopBackOff"));
+            return NotReady::Failed(format!("its container {name} is in CrashLoopBackOff"));
         }
     }
-    Readiness::InProgress("it is running, but not ready".into())
+    NotReady::InProgress("it is running, but not ready".into())
 }
 
-/// `None` if the object has no creation time, or one that is ahead of this machine's clock.
-fn age(object: &Value) -> Option<Duration> {
+/// `None` if the object has no creation time.
+fn age(object: &Value, now: Time) -> Option<Duration> {
     let created: Timestamp = text(&object["metadata"]["creationTimestamp"]).parse().ok()?;
-    SystemTime::from(created).elapsed().ok()
+    Some(now.since(Time(u64::try_from(created.as_millisecond()).ok()?)))
 }
 
 fn volume_claim(object: &Value) -> Verdict {
@@ -276,7 +252,7 @@ fn is_current(part: &Value, object: &Value) -> bool {
 
 /// Unless `holds`, the object is in progress, with `otherwise` as the reason.
 fn require(holds: bool, otherwise: &str) -> Verdict {
-    if holds { Ok(()) } else { Err(Readiness::InProgress(otherwise.into())) }
+    if holds { Ok(()) } else { Err(NotReady::InProgress(otherwise.into())) }
 }
 
 /// If the object has this condition, the object has failed.
@@ -287,8 +263,8 @@ fn fail_if_present(condition: Option<&Value>) -> Verdict {
     }
 }
 
-fn failed(condition: &Value) -> Readiness {
-    Readiness::Failed(reason_and_message(condition))
+fn failed(condition: &Value) -> NotReady {
+    NotReady::Failed(reason_and_message(condition))
 }
 
 fn conditions(status: &Value) -> impl Iterator<Item = &Value> {
@@ -321,6 +297,9 @@ mod tests {
     use super::*;
     use crate::json::patch;
 
+    /// A minute after the epoch.
+    const NOW: Time = Time(60_000);
+
     fn is(kind: &str, value: &str, reason: &str) -> Value {
         json!({"type": kind, "status": value, "reason": reason})
     }
@@ -342,8 +321,11 @@ mod tests {
         for (expected, change) in for_all.iter().chain(changes) {
             let mut object = ready.clone();
             patch::merge(&mut object, change);
-            let found = Readiness::of(&object);
-            assert!(format!("{found:?}").starts_with(*expected), "{kind} with {change}: {found:?}");
+            let found = match check_object(&object, NOW) {
+                Ok(()) => "Ready".to_owned(),
+                Err(not_ready) => format!("{not_ready:?}"),
+            };
+            assert!(found.starts_with(*expected), "{kind} with {change}: {found}");
         }
     }
 
@@ -484,7 +466,8 @@ mod tests {
                 }),
             ),
             ('I', unschedulable(Timestamp::MAX)),
-            ('F', unschedulable(Timestamp::UNIX_EPOCH)),
+            ('I', unschedulable(Timestamp::from_second(45).unwrap())),
+            ('F', unschedulable(Timestamp::from_second(44).unwrap())),
             ('I', json!({"status": null})),
         ];
         check(
