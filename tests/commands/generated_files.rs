@@ -191,6 +191,28 @@ fn values_reach_the_pod_as_text_and_wrong_ones_are_refused() {
 }
 
 #[test]
+fn a_tag_of_digits_is_taken_unless_yaml_may_have_changed_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let chart = folder.path().join("chart");
+    let file = folder.path().join("values.yaml");
+    succeed(&mut generate("plain", "chart", &chart, &[]));
+    for package in HELMS {
+        let render = |flags: &[&str]| {
+            outcome(helm(package, folder.path()).args(["template", "op"]).arg(&chart).args(flags)).1
+        };
+        let render_file = |tag: &str| {
+            fs::write(&file, format!("image: {{tag: {tag}}}")).unwrap();
+            render(&["-f", file.to_str().unwrap()])
+        };
+        for tag in ["1234567", "7", "0123456"] {
+            assert_says!(render(&["--set", &format!("image.tag={tag}")]), format!("/op:{tag}\""));
+        }
+        assert_says!(render_file("1234567"), "/op:1234567\"");
+        assert_says!(render_file("1.0"), "put image.tag in quotes");
+    }
+}
+
+#[test]
 fn a_folder_keeps_each_file_that_the_command_did_not_write() {
     for (command, index, service) in [
         ("manifests", "kustomization.yaml", "service-test-example-com.yaml"),

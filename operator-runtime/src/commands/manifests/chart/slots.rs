@@ -14,10 +14,19 @@ use crate::{
 };
 
 /// Renders `repository:tag@digest`, and leaves out the tag or the digest if it is empty.
+///
+/// A tag of digits is an `int64` if it comes from `--set`, and a `float64` if it comes from a file.
+/// A small float may have been written as `1.0`, and a huge one has lost digits. Either would name
+/// another image, so it is refused.
 const IMAGE: &str = concat!(
     "{{ with .Values.image }}",
+    "{{ $tag := toString .tag }}",
+    r#"{{ if kindIs "float64" .tag }}"#,
+    r#"{{ if or (lt .tag 1e3) (gt .tag 1e15) }}{{ fail "put image.tag in quotes" }}{{ end }}"#,
+    "{{ $tag = .tag | int64 | toString }}",
+    "{{ end }}",
     "{{ print .repository",
-    r#" (.tag | empty | ternary "" ":") .tag"#,
+    r#" ($tag | empty | ternary "" ":") $tag"#,
     r#" (.digest | empty | ternary "" "@") .digest"#,
     " | toJson }}",
     "{{ end }}",

@@ -116,7 +116,8 @@ fn image(image: &str) -> ChartValue {
     let [repository, tag, digest] = split_image(image);
     let fields = json!({
         "repository": {"type": "string", "minLength": 1},
-        "tag": string(),
+        // Helm reads `--set image.tag=1234567` as a number.
+        "tag": {"type": ["string", "integer"], "minimum": 0},
         "digest": {"type": "string", "pattern": "^([a-z0-9]+:[0-9a-f]+)?$"},
         "pullPolicy": {"enum": ["", "Always", "IfNotPresent", "Never"]},
     });
