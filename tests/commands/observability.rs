@@ -281,3 +281,27 @@ async fn each_handler_call_reaches_a_collector_as_a_span() {
         [""; 0]
     );
 }
+
+#[tokio::test]
+async fn a_slow_collector_gets_the_time_that_the_variable_gives_it() {
+    let harness = harness!();
+    let collector = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut command = fixture_in(&harness, "plain");
+    command
+        .env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", collector.local_addr().unwrap()))
+        .env("OTEL_EXPORTER_OTLP_TIMEOUT", "120000");
+    let mut program = Program::start(&mut command).await;
+    harness.create("traced", json!({})).await;
+    harness.until_recorded("traced", "copy/create").await;
+    program.terminate();
+
+    let accepted = tokio::time::timeout(Duration::from_secs(60), collector.accept()).await;
+    let (mut stream, _) = accepted.unwrap().unwrap();
+    // Without the variable, the operator would close the connection after three seconds.
+    let mut request = Vec::new();
+    let closed = tokio::time::timeout(Duration::from_secs(4), stream.read_to_end(&mut request));
+    assert!(closed.await.is_err(), "the operator has given up on the collector");
+
+    let program = Program::start(command.env("OTEL_EXPORTER_OTLP_TIMEOUT", "5s")).await;
+    assert_says!(program.complaints()[0], "OTEL_EXPORTER_OTLP_TIMEOUT", "milliseconds");
+}

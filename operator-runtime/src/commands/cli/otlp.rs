@@ -4,7 +4,7 @@
 //! an endpoint. The requests go through the SDK's own HTTP transport, so the binary needs no second
 //! HTTP client.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, num::NonZeroU32, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, Response, Uri};
@@ -18,13 +18,17 @@ use tokio::runtime::Handle;
 use tracing::Subscriber;
 use tracing_subscriber::{Layer, registry::LookupSpan};
 
-/// The limit for one request to the collector, and for the last export at shutdown.
-const TIMEOUT: Duration = Duration::from_secs(3);
+/// The limit for one request to the collector, and for the last export at shutdown, unless a
+/// variable sets another. It is short, so that a collector that is down does not hold up a restart.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The most bytes that are read of the collector's reply.
 const REPLY_LIMIT: usize = 64 * 1024;
 
 /// Collects spans, and exports them in batches.
-pub(super) struct Traces(SdkTracerProvider);
+pub(super) struct Traces {
+    provider: SdkTracerProvider,
+    timeout: Duration,
+}
 
 impl Traces {
     /// `None` if no endpoint is set, or tracing is turned off. The caller only warns of an error,
@@ -37,22 +41,25 @@ impl Traces {
             return Ok(None);
         };
         let transport = Arc::new(transport_to(&endpoint)?);
-        let sender = Sender { transport, runtime: Handle::current() };
+        let timeout = read_timeout()?;
+        let sender = Sender { transport, timeout, runtime: Handle::current() };
         let exporter = SpanExporter::builder().with_http().with_http_client(sender).build();
         let exporter = exporter.map_err(|error| format!("{}: {error}", endpoint.variable))?;
-        Ok(Some(Self(SdkTracerProvider::builder().with_batch_exporter(exporter).build())))
+        let provider = SdkTracerProvider::builder().with_batch_exporter(exporter).build();
+        Ok(Some(Self { provider, timeout }))
     }
 
     /// The layer that hands the spans of `tracing` to the exporter.
     pub(super) fn layer<S: Subscriber + for<'a> LookupSpan<'a>>(&self) -> impl Layer<S> + use<S> {
-        tracing_opentelemetry::layer().with_tracer(self.0.tracer("operator-runtime"))
+        tracing_opentelemetry::layer().with_tracer(self.provider.tracer("operator-runtime"))
     }
 
     /// Exports the remaining spans, and shuts the exporter down.
     pub(super) async fn flush(self) {
         // Shutdown blocks on an export request that needs this runtime, so it runs on another
         // thread.
-        let _ = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(TIMEOUT)).await;
+        let Self { provider, timeout } = self;
+        let _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(timeout)).await;
     }
 }
 
@@ -81,6 +88,16 @@ impl Setting {
 
 fn is_set_to(variable: &str, word: &str) -> bool {
     std::env::var(variable).is_ok_and(|value| value.trim().eq_ignore_ascii_case(word))
+}
+
+fn read_timeout() -> Result<Duration, String> {
+    let Some(Setting { variable, value }) = Setting::read("TIMEOUT") else {
+        return Ok(DEFAULT_TIMEOUT);
+    };
+    match value.trim().parse::<NonZeroU32>() {
+        Ok(milliseconds) => Ok(Duration::from_millis(milliseconds.get().into())),
+        Err(_) => Err(format!("{variable} must be a positive number of milliseconds, like 10000")),
+    }
 }
 
 /// A transport to the collector, with the CA and the client certificate that the variables name.
@@ -119,6 +136,7 @@ fn read_pem_file(suffix: &str) -> Result<Option<Vec<u8>>, String> {
 /// own thread has no async runtime.
 struct Sender {
     transport: Arc<Transport>,
+    timeout: Duration,
     runtime: Handle,
 }
 
@@ -132,7 +150,8 @@ impl fmt::Debug for Sender {
 impl HttpClient for Sender {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         let exchange = exchange(self.transport.clone(), request);
-        let task = self.runtime.spawn(async { tokio::time::timeout(TIMEOUT, exchange).await });
+        let limit = self.timeout;
+        let task = self.runtime.spawn(async move { tokio::time::timeout(limit, exchange).await });
         let reply_or_timeout = task.await?;
         reply_or_timeout?
     }
