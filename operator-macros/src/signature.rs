@@ -13,6 +13,9 @@ use syn::{
     Visibility, spanned::Spanned,
 };
 
+/// The extractors that learn from their type parameter which resource they are for.
+const EXTRACTORS_OF_A_RESOURCE: [&str; 4] = ["Cache", "Children", "Refs", "Wake"];
+
 /// The parts of a handler's signature.
 pub(crate) struct Signature {
     pub(crate) name: Ident,
@@ -128,9 +131,27 @@ fn check_extractor(attribute: Attribute, extractor: &Type) -> Result<()> {
             format!("an extractor is taken by value: write `{}`", spelling(&reference.elem))
         }
         Type::ImplTrait(_) => "a handler cannot be generic; name the extractor's type".into(),
+        Type::Path(named) if is_for_dynamic_objects(&named.path) => {
+            "`DynamicObject` does not say which resource this is for; declare a type like \
+             `resource!(Backup, \"velero.io/v1\", \"backups\", namespaced);` and use it here"
+                .into()
+        }
         _ => return Ok(()),
     };
     Err(Error::new_spanned(extractor, message))
+}
+
+/// Whether `extractor` is spelled like `Children<DynamicObject>`. rustc's own error for that type
+/// is only a mismatch of two associated types.
+fn is_for_dynamic_objects(extractor: &syn::Path) -> bool {
+    let Some(last) = extractor.segments.last() else { return false };
+    if EXTRACTORS_OF_A_RESOURCE.iter().any(|name| last.ident == name)
+        && let PathArguments::AngleBracketed(generics) = &last.arguments
+        && let Some(GenericArgument::Type(Type::Path(kind))) = generics.args.first()
+    {
+        return kind.path.segments.last().is_some_and(|kind| kind.ident == "DynamicObject");
+    }
+    false
 }
 
 /// The return type. It is an error to have none if the handler exists only to return something.

@@ -3,6 +3,7 @@
 //! Each extractor can be built in a unit test, so a handler stays a plain function. Implement
 //! [`Extract`] for an extractor of your own.
 
+mod api;
 mod attempt;
 mod cache;
 mod client;
