@@ -100,7 +100,7 @@ impl Waiting {
 }
 
 /// When an `on::reconcile` handler runs again if nothing changes. Return it alone, or as
-/// `(status, Requeue)`.
+/// `(status, Requeue)`. It can be in an `Option`, whose `None` is [`never`](Self::never).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Requeue(pub(crate) Option<Duration>);
 

@@ -120,6 +120,14 @@ impl<T: Serialize> Reconciled<Requeue> for (T, Requeue) {
 }
 
 #[diagnostic::do_not_recommend]
+impl<T: Serialize> Reconciled<Requeue> for (T, Option<Requeue>) {
+    fn read(self) -> Read {
+        let (status, requeue) = self;
+        (status, requeue.unwrap_or(Requeue::never())).read()
+    }
+}
+
+#[diagnostic::do_not_recommend]
 impl Reconciled<Requeue> for Requeue {
     fn read(self) -> Read {
         ((), self).read()
@@ -129,8 +137,7 @@ impl Reconciled<Requeue> for Requeue {
 #[diagnostic::do_not_recommend]
 impl Reconciled<Requeue> for Option<Requeue> {
     fn read(self) -> Read {
-        // The default `Requeue` asks for no further run.
-        self.unwrap_or_default().read()
+        ((), self).read()
     }
 }
 
@@ -179,4 +186,22 @@ pub fn nothing<T: Exactly<()>>(nothing: T) -> Read {
 /// Reads the return value of `on::login`.
 pub fn logged_in<T: Exactly<Credentials>>(credentials: T) -> Read {
     opaque(credentials)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_reconciler_can_return_a_status_and_an_optional_requeue() {
+        for delay in [None, Some(Duration::from_secs(60))] {
+            let returned = reconciled((json!({"size": 1}), delay.map(Requeue::after))).0;
+            assert_eq!(returned.json.unwrap().unwrap(), json!({"size": 1}));
+            assert_eq!(returned.requeue, delay);
+        }
+    }
 }
