@@ -105,9 +105,18 @@ fn callable(attribute: Attribute, signature: &Signature) -> TokenStream {
     let output_span = signature.output_span();
     let output = Ident::new("output", output_span);
     let reader = Ident::new(output_reader(attribute), output_span);
+    let mut check_content = TokenStream::new();
+    if reader == "status" || reader == "reconciled" {
+        check_content = quote_spanned! {output_span=>
+            #[allow(unused_imports)]
+            use __plumbing::{ObjectResult as _, OtherResult as _};
+            __plumbing::not_an_object((&__value).__content());
+        };
+    }
     // `__shape` tells a `Result` from a plain value. The runtime's `registry/returns.rs` says how.
     let read_output = quote_spanned! {output_span=>
         let __value = (&#output).__shape().split(#output);
+        #check_content
         __value.map(__plumbing::#reader)
     };
 

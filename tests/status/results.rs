@@ -200,3 +200,25 @@ mod required {
         assert_eq!(harness.log().matches("the server dropped").count(), 1);
     }
 }
+
+mod with_a_secret_inside {
+    use k8s_openapi::api::core::v1::Secret;
+
+    use super::*;
+
+    #[on::create]
+    async fn provision(_widget: &Widget, secrets: Children<Secret>) -> Result<Value> {
+        let secret = json!({"metadata": {"name": "login"}, "stringData": {"password": "hunter22"}});
+        Ok(json!({"made": [secrets.apply(serde_json::from_value(secret)?).await?]}))
+    }
+
+    #[tokio::test]
+    async fn a_result_is_not_stored() {
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        let widget = harness.until_recorded("w", "provision/create").await;
+        assert_eq!(widget["status"], Value::Null);
+        assert_says!(harness.until_logged("holds a Secret").await, "WARN", "its name");
+    }
+}

@@ -30,6 +30,19 @@ pub const HIDDEN: &str = "[hidden]";
 /// A value of fewer bytes is not searched for, because it would match all over ordinary text.
 const SHORTEST_SCRUBBED: usize = 4;
 
+/// Whether a Secret with its values is anywhere in `value`. A mere reference to a Secret is not.
+pub fn holds_a_secret(value: &Value) -> bool {
+    match value {
+        Value::Object(members) => {
+            let is_secret = value["apiVersion"] == "v1" && value["kind"] == "Secret";
+            let has_values = value["data"].is_object() || value["stringData"].is_object();
+            (is_secret && has_values) || members.values().any(holds_a_secret)
+        }
+        Value::Array(items) => items.iter().any(holds_a_secret),
+        _ => false,
+    }
+}
+
 /// The objects to search for secret values in the body of a request or a reply. The body may be one
 /// object, a list, or an event of a watch. A body that is not a JSON map has no objects.
 pub fn objects_in(json: &[u8]) -> Vec<Value> {

@@ -12,7 +12,7 @@
 //! as autoref specialization. For a `Result`, `Fallible::__shape` fits `&output` as it is, and
 //! wins. For any other type only `Infallible::__shape` fits, once Rust has added another `&`.
 
-use std::any::Any;
+use std::{any::Any, marker::PhantomData};
 
 use operator_core::status::variants_in;
 use serde::Serialize;
@@ -69,6 +69,41 @@ impl IsPlain {
         Ok(output)
     }
 }
+
+/// The handler returned a whole Kubernetes object.
+pub struct IsObject<K>(PhantomData<K>);
+
+/// Gives the method `__content` to a result that is a Kubernetes object. This works like `__shape`.
+pub trait ObjectResult<K> {
+    fn __content(&self) -> IsObject<K> {
+        IsObject(PhantomData)
+    }
+}
+
+/// Gives every result the method `__content`, with a lower priority than [`ObjectResult`].
+pub trait OtherResult {
+    fn __content(&self) -> IsPlain {
+        IsPlain
+    }
+}
+
+impl<K: kube::Resource> ObjectResult<K> for anyhow::Result<K> {}
+impl<T> OtherResult for &T {}
+
+/// Only [`IsPlain`] implements this trait, which exists for its error message. A handler that ends
+/// in `secrets.apply(..).await` would otherwise publish that Secret as its object's status.
+#[diagnostic::on_unimplemented(
+    message = "a handler's result becomes the status, so it cannot be a Kubernetes object",
+    label = "a whole object",
+    note = "return `Ok(())`, or a status with the fields that you want to show"
+)]
+pub trait NotAnObject {}
+
+#[diagnostic::do_not_recommend]
+impl NotAnObject for IsPlain {}
+
+/// Refuses at compile time a result that is a Kubernetes object.
+pub fn not_an_object(_content: impl NotAnObject) {}
 
 /// What can be merged into an object's status. The trait exists for its error message.
 #[diagnostic::on_unimplemented(

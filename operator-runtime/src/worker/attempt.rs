@@ -8,6 +8,7 @@ use std::time::Duration;
 use operator_core::{
     json::patch,
     planner::{Cause, Fault, FaultKind, Outcome, Reason, Run},
+    redact::holds_a_secret,
     status::{OwnedResult, Patch, StatusPatch},
 };
 use serde_json::Value;
@@ -117,6 +118,13 @@ fn status_patches(returned: Returned, function: &Function) -> Result<Vec<StatusP
     let options = &function.registration.options;
     let Some(result) = returned.json else { return Ok(Vec::new()) };
     let mut result = result.map_err(|error| format!("its result is not JSON: {error}"))?;
+    if holds_a_secret(&result) {
+        return Err(
+            "its result holds a Secret, which everybody who can read the status would see; \
+                    return only its name"
+                .into(),
+        );
+    }
     let mut variants = returned.variants;
     // With `status = "key"`, the result goes under that key of the status.
     if let Some(key) = options.status {
