@@ -27,12 +27,13 @@ pub(crate) use self::{
 };
 pub use self::{cache::CacheOptions, handler_options::HandlerOptions};
 
-/// In bytes.
+/// A digest key of fewer bytes than this could be guessed.
 const SHORTEST_DIGEST_KEY: usize = 16;
 
 /// Each shard is a Lease that is renewed every two seconds, so this bounds those requests.
 const MOST_SHARDS: u32 = 64;
 
+/// A shorter Lease would be lost to one slow request, and a longer one would stall a failover.
 const LEASE_DURATIONS: RangeInclusive<Duration> =
     Duration::from_secs(2)..=Duration::from_secs(3600);
 
@@ -61,6 +62,7 @@ pub(crate) struct Config {
     pub(crate) give_up_after: Option<Duration>,
     pub(crate) events: EventPolicy,
     pub(crate) install_crds: bool,
+    /// Where the health server listens, from `Operator::health_addr`.
     pub(crate) health: Address,
     pub(crate) webhooks: webhooks::Settings,
     /// `None` if this replica handles every object without taking a Lease.

@@ -42,8 +42,8 @@ pub(crate) enum Connection {
     Given(Client),
     /// The operator logs in, with an `on::login` handler, a kubeconfig or its pod's ServiceAccount.
     LogIn(Environment),
-    /// From the testkit's kubeconfig. An `on::login` handler is not called, because its credentials
-    /// may be for a real cluster.
+    /// The operator logs in with the testkit's kubeconfig. An `on::login` handler is not called,
+    /// because its credentials may be for a real cluster.
     #[cfg(feature = "testkit")]
     Test(Environment),
 }
@@ -62,9 +62,9 @@ impl Connection {
 /// Lets the testkit see inside a running operator.
 #[derive(Default)]
 pub(crate) struct Hooks {
-    /// It is told of the calls of handlers.
+    /// This is called after each call of a handler, with its outcome.
     pub(crate) on_call: Option<CallHook>,
-    /// It is called once, after the login and before any task starts.
+    /// This is called once, after the login and before any task starts.
     pub(crate) on_start: Option<StartHook>,
 }
 
@@ -154,14 +154,14 @@ fn checked_registry(config: &mut Config, states: &States) -> Result<Registry, Er
     let registry = Registry::new(config)?;
     registry.check_states(states)?;
     #[cfg(feature = "metrics")]
-    {
-        // A gauge of the program's may only be about a resource that has a handler.
-        let is_handled = |resource: &operator_core::resource::ResourceId| {
-            registry.specs().any(|spec| spec.id == *resource && spec.is_handled())
-        };
-        config.metrics.check(is_handled).map_err(Error::Setup)?;
-    }
+    config.metrics.check(|resource| is_handled(&registry, resource)).map_err(Error::Setup)?;
     Ok(registry)
+}
+
+/// A gauge of the program's may only be about a resource that has a handler.
+#[cfg(feature = "metrics")]
+fn is_handled(registry: &Registry, resource: &operator_core::resource::ResourceId) -> bool {
+    registry.specs().any(|spec| spec.id == *resource && spec.is_handled())
 }
 
 /// Creates the series of each handler, handled resource and kind of child, so that a scrape has

@@ -49,7 +49,8 @@ async fn run_startup_handler(env: &Env, function: &Function) -> Result<(), Error
     let mut call = function.call_in(env, None);
     // `timeout` limits each attempt and `deadline` all attempts together, so the shorter of the two
     // limits the first attempt. `retry_in` prepares each later attempt.
-    call.run.time_limit = handler.retry.timeout.into_iter().chain(handler.retry.deadline).min();
+    call.run.time_limit =
+        [handler.retry.timeout, handler.retry.deadline].into_iter().flatten().min();
     loop {
         let fault = match call_handler(function, call.clone()).await {
             Ok(returned) => {
