@@ -110,7 +110,7 @@ impl Watched {
 
 /// Warns that an object does not decode, unless that has been reported for the object already.
 fn warn_once(entry: &StoreEntry, why: &str) {
-    let was_reported = std::mem::replace(&mut entry.lock().reported, true);
+    let was_reported = std::mem::replace(&mut entry.lock().has_decode_warning, true);
     if !was_reported {
         tracing::warn!(
             namespace = entry.namespace(),

@@ -1,7 +1,9 @@
-//! What the process keeps about children: for each child, for each kind, and for each parent.
+//! What the operator remembers about children: for each child, for each kind, and for each parent.
+//! A *child* is an object that a handler makes for its own object, the *parent*.
 //!
-//! None of it decides whether a child is right. That is read off the child itself, so a restart
-//! loses only the brakes and the memory of what has been warned of.
+//! The watch fills in [`ChildState`], and the module `children` uses the rest while it writes
+//! children. Whether a child is up to date is read from the child itself. So a restart loses only
+//! the [`Brake`]s, which slow a write that somebody keeps undoing, and the list of warnings given.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -20,21 +22,21 @@ use parking_lot::Mutex;
 
 use super::ResourceIndex;
 
-/// Bounds each of the two lists of a [`ParentState`].
+/// The most items in `ParentState::unconfirmed`, and in `ParentState::warned`.
 const MOST_FOR_A_PARENT: usize = 1024;
 
-/// What one state of a child says about its parent and its writers.
+/// What a child's metadata says about its parent and its field managers.
 #[derive(Clone)]
 pub(crate) struct ChildMeta {
     pub(crate) parent: ParentLink,
-    /// The stored JSON has no `managedFields`.
+    /// A summary of the child's `managedFields`, which the stored JSON lacks.
     pub(crate) managers: Managers,
 }
 
 /// What the store keeps about an object that is some parent's child.
 pub(crate) struct ChildState {
     pub(crate) meta: ChildMeta,
-    /// We have deleted it, and the watch may not have said so yet.
+    /// The operator has deleted the child, and the watch may not have reported that yet.
     pub(crate) deleted: bool,
 }
 
@@ -48,18 +50,35 @@ impl ChildMeta {
 /// What all children of one kind share.
 #[derive(Default)]
 pub(crate) struct ChildKindState {
-    /// The field sets of our applies, each once.
+    /// The distinct sets of fields that the operator's server-side applies own, as JSON from
+    /// `managedFields`. Most children of a kind have the same set, so they share one copy.
     field_sets: Mutex<HashSet<Arc<str>>>,
-    /// For the children that were written lately, by a fingerprint of the parent's UID and the
-    /// child's name. The digest is that of the desired object which was written.
-    brakes: Mutex<HashMap<u64, (Option<Digest>, Brake)>>,
+    /// The last write of each child that was written lately. The key is a hash of the parent's UID
+    /// and the child's name, and is the argument `child` of the methods below.
+    last_writes: Mutex<HashMap<u64, LastWrite>>,
     /// The reply to an apply had no `managedFields`, so this is an API that keeps none.
     pub(crate) lacks_managed_fields: AtomicBool,
 }
 
+/// The last write of one child, and the brake on repeating that write.
+struct LastWrite {
+    /// The digest of the object that the handler wanted, if the write depended on that object.
+    desired: Option<Digest>,
+    brake: Brake,
+}
+
+impl LastWrite {
+    /// Whether writing `desired` would repeat this write. `desired` is `None` for a write that does
+    /// not depend on what the handler wants, such as restoring a label. That is always a repeat.
+    fn is_repeated_by(&self, desired: Option<Digest>) -> bool {
+        desired.is_none() || desired == self.desired
+    }
+}
+
 impl ChildKindState {
     /// A shared copy of a field set. The sets of different parents' children differ only in the
-    /// parent's UID, in the key of the owner reference. That part is not read, so it is blanked.
+    /// parent's UID, in the key of the owner reference. Nobody reads that key, so the UID is
+    /// removed from the copy.
     pub(crate) fn share_field_set(&self, fields: &str, parent_uid: &str) -> Arc<str> {
         let key = format!(r#"k:{{\"uid\":\"{parent_uid}\"}}"#);
         let fields = fields.replacen(&key, "k:{}", 1);
@@ -67,6 +86,7 @@ impl ChildKindState {
         if let Some(shared) = known.get(&*fields) {
             return shared.clone();
         }
+        // Before the table grows, drop the sets that no child uses any more.
         if known.len() == known.capacity() {
             known.retain(|set| Arc::strong_count(set) > 1);
         }
@@ -75,31 +95,33 @@ impl ChildKindState {
         shared
     }
 
-    /// The brake on writing `desired` to a child, if that would redo the last write. `None` for
-    /// `desired` stands for a write that does not depend on a desired object, such as a label.
+    /// The child's brake, if writing `desired` would repeat the last write of that child.
     pub(crate) fn brake(&self, child: u64, desired: Option<Digest>) -> Option<Brake> {
-        let (written, brake) = *self.brakes.lock().get(&child)?;
-        if desired.is_none() || desired == written { Some(brake) } else { None }
+        let last_writes = self.last_writes.lock();
+        let last = last_writes.get(&child)?;
+        if last.is_repeated_by(desired) { Some(last.brake) } else { None }
     }
 
     /// Notes a write that has changed a child. Returns whether the brake has just engaged.
     pub(crate) fn count_write(&self, child: u64, desired: Option<Digest>, now: Time) -> bool {
-        let mut brakes = self.brakes.lock();
-        if let Some((written, brake)) = brakes.get_mut(&child)
-            && (desired.is_none() || desired == *written)
+        let mut last_writes = self.last_writes.lock();
+        if let Some(last) = last_writes.get_mut(&child)
+            && last.is_repeated_by(desired)
         {
-            return brake.count_redo(now, child);
+            return last.brake.count_redo(now, child);
         }
-        if brakes.len() == brakes.capacity() {
-            brakes.retain(|_, (_, brake)| !brake.is_at_rest(now));
+        // Before the table grows, drop the writes that nobody has undone for a while.
+        if last_writes.len() == last_writes.capacity() {
+            last_writes.retain(|_, last| !last.brake.is_at_rest(now));
         }
-        brakes.insert(child, (desired, Brake::new(now)));
+        last_writes.insert(child, LastWrite { desired, brake: Brake::new(now) });
         false
     }
 
-    /// The handler has removed the child itself, so making it again is no redo.
+    /// Forgets the last write of a child that the handler itself has removed. Nobody has undone the
+    /// handler's work, so creating the child again must not be slowed.
     pub(crate) fn release_brake(&self, child: u64) {
-        self.brakes.lock().remove(&child);
+        self.last_writes.lock().remove(&child);
     }
 }
 
@@ -113,21 +135,31 @@ pub(crate) struct Writer {
 /// What the handlers of one parent share about its children.
 #[derive(Default)]
 pub(crate) struct ParentState {
-    /// As the parent's record has it. The worker keeps it up to date.
+    /// What the parent's record (the operator's annotation on the parent) says about children. The
+    /// worker keeps this copy up to date.
     pub(crate) record: ChildRecord,
-    /// The children outside the parent's namespace that are being written, or whose last write has
-    /// failed: each with its writer, its namespace and its name. Their namespaces must
-    /// stay in the record, although the store may have no child there.
-    unconfirmed: Vec<(Writer, String, String)>,
+    /// The writes to other namespaces that are under way or have failed. Such a child may exist
+    /// although the store lacks it, so its namespace must stay in the record.
+    unconfirmed: Vec<UnconfirmedWrite>,
     /// The kinds whose children a delete handler has begun to delete with `delete_all`.
     torn_down: Vec<ResourceIndex>,
-    /// The fingerprints of the warnings that have been given.
+    /// A hash of each warning that has been given, oldest first.
     warned: Vec<u64>,
-    /// The server has refused the parent's witness, which is not tried again before this time.
+    /// When to try again to create the parent's [witness](operator_core::children::witness), after
+    /// the server has refused it. The witness is a PodTemplate that shows `--cascade=orphan`.
     pub(crate) witness_retry: Option<Time>,
 }
 
+/// A write of a child outside its parent's namespace, for which the store has no reply.
+#[derive(PartialEq)]
+struct UnconfirmedWrite {
+    writer: Writer,
+    namespace: String,
+    name: String,
+}
+
 impl ParentState {
+    /// Notes that a delete handler is deleting this kind, so that no reconciler creates it again.
     pub(crate) fn tear_down(&mut self, kind: ResourceIndex) {
         if !self.is_torn_down(kind) {
             self.torn_down.push(kind);
@@ -138,26 +170,29 @@ impl ParentState {
         self.torn_down.contains(&kind)
     }
 
-    /// A child in another namespace is about to be written.
+    /// Notes that a child in another namespace is about to be written.
     pub(crate) fn begin_write(&mut self, writer: Writer, namespace: &str, name: &str) {
-        let write = (writer, namespace.to_owned(), name.to_owned());
+        let write =
+            UnconfirmedWrite { writer, namespace: namespace.to_owned(), name: name.to_owned() };
         if self.unconfirmed.len() < MOST_FOR_A_PARENT && !self.unconfirmed.contains(&write) {
             self.unconfirmed.push(write);
         }
     }
 
-    /// Forgets this writer's writes that `is_over` accepts by namespace and name.
+    /// Forgets each write of `writer` for which `is_over(namespace, name)` is true.
     pub(crate) fn end_writes(&mut self, writer: Writer, is_over: impl Fn(&str, &str) -> bool) {
-        self.unconfirmed.retain(|(of, namespace, name)| *of != writer || !is_over(namespace, name));
+        self.unconfirmed
+            .retain(|write| write.writer != writer || !is_over(&write.namespace, &write.name));
     }
 
-    /// Whether a child may be on its way into this namespace.
+    /// Whether a child may be on its way into this namespace. A full list may lack some writes, so
+    /// the answer is then yes for every namespace.
     pub(crate) fn may_be_writing_in(&self, namespace: &str) -> bool {
         self.unconfirmed.len() >= MOST_FOR_A_PARENT
-            || self.unconfirmed.iter().any(|(_, known, _)| known == namespace)
+            || self.unconfirmed.iter().any(|write| write.namespace == namespace)
     }
 
-    /// Notes a warning by its fingerprint. Returns whether it is new.
+    /// Notes a warning by its hash. Returns whether the warning is new.
     pub(crate) fn note_warning(&mut self, warning: u64) -> bool {
         if self.warned.contains(&warning) {
             return false;

@@ -2,8 +2,9 @@
 //!
 //! One kind can have several watches, each on its own connection. Say a narrowed watch of Pods sees
 //! a Pod become the primary, and wakes a reconciler. The reconciler reads an index that a second
-//! watch fills, and that watch may be a moment behind. Such a wake is *early*. It is noted here, on
-//! the watch that is behind, and is repeated when that watch shows a change of the same object.
+//! watch fills, and that watch may be a moment behind. Such a wake is *early*. `watch/catch_up.rs`
+//! notes the wake here, on the watch that is behind, and repeats the wake when that watch shows a
+//! change of the same object.
 //!
 //! The first wake cannot simply wait. A watch with a selector may never hear of the change, and
 //! says that it has passed the change only with its next bookmark.
@@ -18,7 +19,7 @@ use super::{Delta, ResourceIndex, Store, namespace_in};
 /// How many changes are kept for one watch. Of further changes, only the namespace is kept.
 const MOST_CHANGES: usize = 10_000;
 
-/// The early wakes of one watch. The store's lock is taken under this lock.
+/// The early wakes of one watch. Take this lock before the store's lock, never after.
 #[derive(Default)]
 pub(crate) struct EarlyWakes(Mutex<Noted>);
 
@@ -36,11 +37,13 @@ struct Noted {
 /// A change as the other watch saw it.
 #[derive(Clone)]
 pub(crate) struct EarlyWake {
+    /// The other watch.
     pub(crate) watch: ResourceIndex,
     pub(crate) delta: Delta,
     pub(crate) version: Version,
 }
 
+/// The key in `Noted::overflowed` for the object with the store key `key`.
 fn namespace_key(key: &str) -> String {
     super::key(namespace_in(key), "")
 }
@@ -66,8 +69,9 @@ impl EarlyWakes {
 
     /// Takes the wakes to repeat, now that the watch shows the object at `key` as of `version`.
     ///
-    /// A wake for a later change is returned and also kept. This watch may not be sent that later
-    /// change, so the present change may be its last for the object.
+    /// A wake for a change after `version` is returned too, and also stays noted. If this watch has
+    /// a selector, it may never be sent that later change, so this may be the last chance to repeat
+    /// the wake.
     pub(crate) fn take_due(&self, key: &str, version: Version) -> Vec<EarlyWake> {
         let mut noted = self.0.lock();
         let Some((key, due)) = noted.by_key.remove_entry(key) else { return Vec::new() };
@@ -86,16 +90,17 @@ impl EarlyWakes {
         !noted.overflowed.is_empty() && noted.overflowed.contains_key(&namespace_key(key))
     }
 
-    /// Forgets the changes that the watch which fills `store` has passed, or does not cover.
-    pub(crate) fn forget_passed(&self, store: &Store, covers: impl Fn(Option<&str>) -> bool) {
+    /// Forgets the changes that the watch of `store` has passed, and the changes in each namespace
+    /// for which `is_watched` is false.
+    pub(crate) fn forget_passed(&self, store: &Store, is_watched: impl Fn(Option<&str>) -> bool) {
         let Noted { by_key, count, overflowed } = &mut *self.0.lock();
         by_key.retain(|key, wakes| {
             wakes.retain(|wake| !store.watch_has_passed(key, wake.version));
-            !wakes.is_empty() && covers(namespace_in(key))
+            !wakes.is_empty() && is_watched(namespace_in(key))
         });
         *count = by_key.values().map(Vec::len).sum();
         overflowed.retain(|key, version| {
-            !store.watch_has_passed(key, *version) && covers(namespace_in(key))
+            !store.watch_has_passed(key, *version) && is_watched(namespace_in(key))
         });
     }
 }

@@ -1,7 +1,10 @@
 //! A queue with priorities, in which resources take turns, and so do the namespaces within each.
 //!
 //! If one namespace creates ten thousand objects, a change in another namespace waits for one of
-//! them, and not for all. Within one priority, resource and namespace, the first in is first out.
+//! those objects, and not for all. Within one priority, resource and namespace, the first in is
+//! first out.
+//!
+//! The work queue (`queue.rs`) and each handler's limiter (`limiter.rs`) are built on this queue.
 
 use std::{
     collections::{
@@ -23,9 +26,9 @@ pub(crate) enum Priority {
     /// The object has just changed.
     #[default]
     Live,
-    /// A retry or a timer is due.
+    /// A retry or a timer is due, or one change has woken many objects at once.
     Timed,
-    /// The object was there at the start.
+    /// The object was in the first list, as at start-up, or has waited for a list.
     Backlog,
 }
 

@@ -1,8 +1,9 @@
-//! Messages for an object's next pass.
+//! Messages for the worker that handles an object next.
 //!
-//! During a pass the worker has the object's `WorkerState` to itself. So the watch, a daemon, or a
-//! change of a related object cannot update that state. Each leaves a message in the [`Inbox`] and
-//! queues the object, and the worker reads the inbox between two steps.
+//! During a *pass*, which is one worker's turn with an object, the worker has the object's
+//! `WorkerState` to itself. So the watch, a daemon, or a change of a related object cannot update
+//! that state. Each leaves a message in the [`Inbox`] and queues the object, and the worker reads
+//! the inbox between two steps.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -16,25 +17,27 @@ use super::{ChildChange, DaemonRequest, StoredObject};
 
 /// The most items that a list in an [`Inbox`] may have.
 pub(crate) const INBOX_LIMIT: usize = 1024;
-/// The most JSON that the events in an inbox may have, not counting the newest event.
+/// The most bytes of JSON that the events in an inbox may take, not counting the newest event.
 const EVENT_BYTES: usize = 4 << 20;
 
 /// What has arrived for an object since a worker last read its inbox.
 #[derive(Default)]
 pub(crate) struct Inbox {
-    /// The object's first state, if a newer state replaced it before the first pass.
+    /// The object's JSON as it was first seen, if the object changed before its first pass.
     pub(crate) first: Option<StoredObject>,
     /// Watch events for `on::event` handlers, oldest first.
     pub(crate) events: VecDeque<(EventKind, StoredObject)>,
     /// How many events were dropped to make room for newer events.
     pub(crate) events_dropped: usize,
-    /// Handlers that a related object or a source has triggered, each with the reason.
+    /// Handlers that a related object or an `on::source` function has triggered, each with the
+    /// reason.
     pub(crate) triggers: Vec<(HandlerIndex, Arc<Trigger>)>,
-    /// Changes of the object's children. Each wakes the handlers that did not make it.
+    /// Changes of the object's children. A change does not wake the handler that made it.
     pub(crate) children: Vec<(ChildChange, Arc<Trigger>)>,
-    /// A child has lost its label, or has come from a backup.
+    /// A child has lost its label, or has come from a backup, so the worker must label and annotate
+    /// it as this object's child again.
     pub(crate) must_claim_children: bool,
-    /// The checkpoints that daemons wait for.
+    /// The writes that daemons have asked for, and are waiting for.
     pub(crate) checkpoints: Vec<DaemonRequest>,
     /// What daemons have put into their `Edit`, oldest first.
     pub(crate) daemon_edits: VecDeque<(HandlerIndex, Patch)>,

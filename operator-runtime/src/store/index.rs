@@ -1,8 +1,9 @@
 //! The tables behind `on::index`.
 //!
-//! An index function turns each object into pairs of a key and a value, such as a Pod into
-//! `(node name, Pod IP)`. Handlers look up values by key. When an object changes, its new pairs
-//! replace all of its old pairs at once.
+//! An index function turns each object into pairs of a key and a value, such as a Pod into `(node
+//! name, Pod IP)`. Handlers look up values by key. When an object changes, its new pairs replace
+//! all of its old pairs at once. `watch/index.rs` writes the tables, and the `Index` extractor
+//! reads them.
 
 use std::{
     any::Any,
@@ -26,6 +27,7 @@ pub(crate) trait AnyIndex: Any + Send + Sync {
 /// One index, with the user's key and value types.
 pub(crate) struct Table<K, V>(pub(crate) RwLock<Rows<K, V>>);
 
+/// The contents of a [`Table`]. An object is named by its store key, `namespace/name`.
 pub(crate) struct Rows<K, V> {
     /// For each index key, the values that each object has given, by the object's store key.
     pub(crate) by_key: HashMap<K, BTreeMap<Arc<str>, Vec<V>>>,

@@ -15,11 +15,10 @@ const LARGEST_COMPRESSED: usize = 32 << 10;
 /// LZ4 hashes the whole dictionary again for each object, so a longer dictionary costs time.
 const LONGEST_DICTIONARY: usize = 8 << 10;
 
-/// One state of an object: compact JSON, which is decoded only when it is needed.
+/// An object at one `resourceVersion`, as compact JSON that is decoded only when it is needed.
 #[derive(Clone)]
 pub(crate) struct StoredObject {
     pub(crate) json: Json,
-    /// The state's `resourceVersion`.
     pub(crate) version: Version,
 }
 

@@ -1,8 +1,9 @@
 //! Enforces one handler's `concurrency` and `rate` across all objects.
 //!
 //! Say a handler has `concurrency = 2`, and a thousand objects are due. If each waited inside a
-//! worker, no worker would be left for other handlers. So an object takes a [`Ticket`] and ends its
-//! pass. When there is room, [`Limiter::run`] grants the ticket and queues the object again.
+//! worker, no worker would be left for other handlers. So an object takes a [`Ticket`] and gives up
+//! its worker. When there is room, [`Limiter::run`] grants the ticket and queues the object again.
+//! The worker uses its tickets in `worker/limits.rs`.
 
 use std::{
     collections::VecDeque,
@@ -19,8 +20,8 @@ use tokio::{sync::Notify, time::Instant};
 
 use super::{Priority, Queue, StoreEntry, fair::FairQueue};
 
-/// Dropped tickets are cleared out of the line once it has this many places for each waiting
-/// ticket.
+/// A dropped ticket leaves its place in the line behind. Those places are cleared out once the line
+/// is this many times as long as the number of waiting tickets.
 const PLACES_PER_WAITING_TICKET: usize = 4;
 
 /// The limits of one handler, and the objects that wait for them.
@@ -51,10 +52,10 @@ struct State {
 pub(crate) struct Ticket {
     limiter: Arc<Limiter>,
     entry: Weak<StoreEntry>,
-    /// Locked after the limiter's state.
+    /// Take this lock after `Limiter::state`, never before.
     stage: Mutex<Stage>,
-    /// The ticket has missed one turn. It never becomes `Busy` again, so that an object whose other
-    /// handlers run all the time does not miss every turn.
+    /// The ticket has missed a turn, so it never becomes `Busy` again. Otherwise an object whose
+    /// other handlers run all the time would miss every turn.
     has_missed: AtomicBool,
 }
 
@@ -123,7 +124,8 @@ impl Limiter {
         ticket
     }
 
-    /// Whether both limits allow one more grant. It first forgets the starts that no longer count.
+    /// Whether both limits allow one more grant. This also drops the starts that are older than the
+    /// rate's period.
     fn has_room(&self, state: &mut State) -> bool {
         if let Some(Rate { count, period }) = self.rate {
             while state.starts.front().is_some_and(|start| start.elapsed() >= period) {
@@ -205,7 +207,8 @@ impl Ticket {
                 state.granted += 1;
             }
             Stage::Busy(_) => *stage = Stage::Missed,
-            // The ticket left this place behind when it moved up.
+            // This place in the line is stale: the ticket was given a second, more urgent place,
+            // and has had its turn there.
             Stage::Missed | Stage::Granted | Stage::Running => {}
         }
     }
@@ -221,6 +224,7 @@ impl Ticket {
                 *stage = Stage::Waiting(in_line_at);
                 return false;
             }
+            // The new priority is more urgent, so the ticket gets a second place in the line.
             Stage::Waiting(_) | Stage::Busy(_) => {}
             Stage::Missed => self.has_missed.store(true, Ordering::Relaxed),
         }

@@ -11,8 +11,8 @@
 //!
 //! Locks are taken in one order: the store's, then an entry's, then the queue's.
 //!
-//! The entry is defined here, above the other modules, because it both contains their types and is
-//! pointed at by them: an entry owns its [`Ticket`]s, and a ticket wakes its entry.
+//! [`StoreEntry`] is defined in this file, and not in a submodule, to avoid an import circle: an
+//! entry owns its [`Ticket`]s, and a ticket points back at its entry.
 
 mod child;
 mod early_wakes;
@@ -83,8 +83,9 @@ impl<T> Index<ResourceIndex> for Vec<T> {
     }
 }
 
-/// Everything that is known under one name. The queue hands out entries and not objects, so a
-/// deleted object and its successor of the same name are never handled at the same time.
+/// Everything that is known under one `namespace/name`. The queue hands out entries and not
+/// objects, so a deleted object and its successor of the same name are never handled at the same
+/// time.
 pub(crate) struct StoreEntry {
     pub(crate) resource: ResourceIndex,
     /// See [`key`].
@@ -99,7 +100,7 @@ pub(crate) struct EntryState {
     /// The priority at which a worker last took the entry.
     pub(crate) served_as: Priority,
     /// A `Cache` has already warned that the object does not decode.
-    pub(crate) reported: bool,
+    pub(crate) has_decode_warning: bool,
     /// When the entry was queued or, during a pass, when the worker took it.
     pub(crate) since: Time,
     /// When the entry is queued again even if nothing changes, as for a retry or a timer.
@@ -151,8 +152,8 @@ impl StoreEntry {
         }
     }
 
-    /// Like [`present`](Self::present), for an object that is some parent's child and that we have
-    /// not deleted. The state and its managers are read together, so they belong together.
+    /// Like [`present`](Self::present), for a child that the operator has not deleted. Also returns
+    /// the child's field managers, which are read under the same lock and so are of the same state.
     pub(crate) fn undeleted_child(&self) -> Option<(StoredObject, Managers)> {
         let state = self.lock();
         let tracked = state.current.as_ref()?;
@@ -175,8 +176,9 @@ impl EntryState {
         self.current.iter().chain(&self.tombstones).any(|tracked| tracked.is_in(lease))
     }
 
-    /// Whether an unwritten outcome or an unhandled deletion remains, and gets a pass by `limit`.
-    /// A replica that is giving up its Lease waits for such entries.
+    /// Whether the entry has work left, and gets a pass no later than `limit`. That work is a
+    /// handler's outcome that is still to be written, or a deletion that is still to be handled. A
+    /// replica that is giving up its Lease waits for such entries.
     pub(crate) fn writes_before(&self, limit: Time) -> bool {
         let gets_pass =
             self.queue_state != QueueState::Idle || self.requeue_at.is_some_and(|at| at <= limit);

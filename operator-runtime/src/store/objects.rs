@@ -1,7 +1,8 @@
-//! The objects of one resource, by name and by parent.
+//! [`Store`]: the operator's copy of the objects of one watched resource, by name and by parent.
 //!
 //! This file has the tables and the look-ups. `observe.rs` puts states into the store, and
-//! `removal.rs` takes objects out.
+//! `removal.rs` takes objects out. A *state* is an object's JSON at one `resourceVersion`, and a
+//! *pass* is one worker's turn with an object.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -33,9 +34,10 @@ pub(crate) struct StoreOptions {
     pub(crate) events: bool,
     /// The watch has a selector, so DELETED may only mean that an object stopped matching.
     pub(crate) filtered: bool,
-    /// A change is compared with the state before it, to find the objects that it wakes.
+    /// The store keeps the JSON that the watch showed last. A change is compared with that JSON, to
+    /// find the parents and the other objects to wake.
     pub(crate) keeps_previous: bool,
-    /// No worker reads these objects in each pass, so they are worth compressing.
+    /// The resource has no handler, so its objects are read rarely and are worth compressing.
     pub(crate) compresses: bool,
 }
 
@@ -61,7 +63,7 @@ pub(super) struct Contents {
     by_parent: HashMap<Arc<str>, HashSet<Arc<str>>>,
     /// The keys of the objects that became `Presence::FilteredOut`, and may be dropped later.
     pub(super) filtered_out: HashSet<Arc<str>>,
-    /// How many tombstones all entries have together.
+    /// How many deleted objects, in all entries together, wait for their last pass.
     pub(super) tombstones: usize,
     /// What objects are compressed against. See `json.rs`.
     pub(super) dictionary: Option<Arc<[u8]>>,
@@ -92,8 +94,8 @@ impl Store {
             .collect()
     }
 
-    /// Whether `test` is true of any entry. It runs under each entry's lock, but not under the
-    /// store's, which the watch needs.
+    /// Whether `test` is true of any entry. `test` runs under the entry's lock. The store's lock is
+    /// not held meanwhile, so the watch can go on.
     pub(crate) fn any(&self, mut test: impl FnMut(&EntryState) -> bool) -> bool {
         self.entries(None).iter().any(|entry| test(&entry.lock()))
     }
@@ -110,7 +112,7 @@ impl Store {
     pub(crate) fn advance(&self, namespace: Option<&str>, version: Version) {
         let namespace = namespace.unwrap_or(ALL_NAMESPACES);
         let positions = &mut self.contents.lock().positions;
-        // This runs for each event, and `entry` would allocate the key each time.
+        // This runs for each event, and `HashMap::entry` would allocate the key each time.
         if let Some(position) = positions.get_mut(namespace) {
             *position = version;
         } else {
@@ -167,7 +169,8 @@ impl Contents {
 
     /// Removes `entry` if it has no object left. `state` is that entry's locked state.
     pub(super) fn remove_if_empty(&mut self, entry: &Arc<StoreEntry>, state: &EntryState) {
-        // A worker may bring an entry that was removed before, and whose key has a new entry.
+        // The caller's entry may have been removed already, and a new entry may have its key now.
+        // That new entry must stay.
         if state.is_empty()
             && self.entries.get(&entry.key).is_some_and(|known| Arc::ptr_eq(known, entry))
         {
@@ -175,7 +178,8 @@ impl Contents {
         }
     }
 
-    /// Files the object under the parent that `meta` names. With `None`, it is nobody's child.
+    /// Files the object under the parent that `meta` names. With `None`, the object is nobody's
+    /// child.
     pub(super) fn set_parent(
         &mut self,
         key: &Arc<str>,

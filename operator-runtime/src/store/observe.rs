@@ -1,9 +1,10 @@
-//! Puts a state of an object into the store.
+//! Puts a *state*, which is an object's JSON at one `resourceVersion`, into the store. The watch
+//! calls this for each event and each listed object, and `Children` for the reply to each write.
 //!
 //! The same state often arrives twice: first in the reply to our own write, and then from the
 //! watch. So two questions are answered separately. Is the state news to the operator? Then the
-//! object needs a pass. Is the state news from the watch? Then indexes, related objects and
-//! `on::event` handlers must hear of it.
+//! object needs a *pass*, which is a worker's turn with it. Is the state news from the watch? Then
+//! indexes, related objects and `on::event` handlers must hear of it.
 
 use std::sync::Arc;
 
@@ -24,7 +25,8 @@ pub(crate) struct Observation<'a> {
     /// `Some` if the state names a parent that this operator handles.
     pub(crate) child: Option<ChildMeta>,
     pub(crate) via: Via,
-    /// The Lease of the object's shard, if this state is known to be no older than its acquisition.
+    /// The Lease under which this replica may handle the object. `None` if the state may date from
+    /// before the Lease was acquired.
     pub(crate) lease: Option<Arc<HeldLease>>,
 }
 
@@ -45,7 +47,8 @@ impl Store {
         let entry = contents.entry(self.resource, key);
         let mut state = entry.lock();
 
-        // Two objects claim the name. The older object has been deleted.
+        // The store has another UID under this name. Whichever of the two objects is older has been
+        // deleted.
         let mut before = None;
         if let Some(other) = &state.current
             && *other.uid != *uid
@@ -75,7 +78,7 @@ impl Store {
         if observation.deleting {
             tracked.note_deletion();
         }
-        // `None` is the least, so a state that no longer shows the cascade does not erase it.
+        // `None` sorts before `Some`, so the cascade stays known after its finalizer has gone.
         tracked.cascade = tracked.cascade.max(observation.cascade);
 
         // Is the state news from the watch? Under a new Lease, the object counts as just added.
@@ -115,7 +118,7 @@ impl Store {
         stored: &StoredObject,
     ) -> Option<StoredObject> {
         // While the watch lags behind our writes, this JSON is a second copy beside `newest`. So
-        // it is left out unless somebody will compare the next state with it.
+        // the JSON is kept only if the next state will be compared with it.
         let json = if self.options.keeps_previous { stored.json.clone() } else { Json::default() };
         tracked.last_watched.replace(StoredObject { json, version: stored.version })
     }

@@ -1,7 +1,9 @@
 //! The work queue: which entry gets a worker next.
 //!
-//! However often an entry is woken, it waits for one pass. It never has two workers at a time, and
-//! a wake-up during a pass leads to another pass. [`QueueState`] has the transitions.
+//! An *entry* is one `namespace/name` of one resource, and a *pass* is one worker's turn with an
+//! entry. As in client-go's workqueue, an entry that is woken many times is queued once, and never
+//! has two workers at a time. A wake-up during a pass leads to another pass. [`QueueState`] has the
+//! transitions.
 
 use std::{collections::BTreeMap, pin::pin, sync::Arc};
 
@@ -56,8 +58,9 @@ impl Queue {
         self.wake_locked(entry, entry.lock(), priority);
     }
 
-    /// Like `wake`, for a caller that has the entry's lock. If the caller unlocked first, a drain
-    /// could see the entry as idle and stop waiting for it.
+    /// Like `wake`, for a caller that has the entry's lock. A replica that gives up a Lease waits
+    /// until its entries are idle. If the caller unlocked first, the entry would seem idle for a
+    /// moment, and that wait could end too soon.
     fn wake_locked(
         &self,
         entry: &Arc<StoreEntry>,
@@ -66,6 +69,7 @@ impl Queue {
     ) {
         match state.queue_state {
             QueueState::Idle => state.since = clock::now(),
+            // The new priority is more urgent, so the entry gets a second place in the queue.
             QueueState::Queued(queued_at) if priority < queued_at => {}
             QueueState::Queued(_) => return,
             QueueState::Running(woken_at) => {
@@ -101,7 +105,7 @@ impl Queue {
             let (entry, priority) = self.waiting.lock().pop()?;
             let mut state = entry.lock();
             if state.queue_state != QueueState::Queued(priority) {
-                // The entry left this place behind when it moved up.
+                // This place is stale: the entry was queued again at a more urgent priority.
                 continue;
             }
             state.queue_state = QueueState::Running(None);

@@ -4,6 +4,9 @@
 //! memory, and runs the handler again when the Secret changes. A *reader* is such a handler of one
 //! object. A reader is registered before it reads, so no change is missed: a change is either in
 //! what the reader gets, or wakes the reader afterwards.
+//!
+//! `extract/refs.rs` makes the reads, and `watch/references.rs` reports the changes. A [`LocalSeq`]
+//! is a moment in this process, which tells whether a read was sent before or after a change.
 
 use std::{
     collections::HashMap,
@@ -24,7 +27,7 @@ use crate::clock::LocalSeq;
 #[derive(Default)]
 pub(crate) struct References(Mutex<HashMap<Arc<str>, Referenced>>);
 
-/// One referenced name. It is dropped with its last reader.
+/// What is known about one referenced `namespace/name`. It is dropped with its last reader.
 struct Referenced {
     /// What a read found; `None` if the object may have changed since. Every reader has been given
     /// this answer, or has been woken.
@@ -34,7 +37,7 @@ struct Referenced {
     request: Option<WeakShared<BoxFuture<'static, Reply>>>,
     /// When the object was last reported as changed.
     changed: LocalSeq,
-    /// By [`Dependency::id`].
+    /// Each reader's object and handler, by [`Dependency::id`].
     readers: HashMap<LocalSeq, (Weak<StoreEntry>, HandlerIndex)>,
 }
 
@@ -53,7 +56,7 @@ pub(crate) struct Reply {
 pub(crate) enum Lookup {
     /// An earlier read is still current.
     Known(Found),
-    /// From this request, which other readers may be waiting for too.
+    /// The object comes from this request, which other readers may be waiting for too.
     Requested(Shared<BoxFuture<'static, Reply>>),
 }
 
@@ -79,12 +82,12 @@ pub(crate) enum Seen {
 
 impl Seen {
     /// Whether a reader that has `found` has nothing to learn from this report.
-    fn is_covered_by(self, found: &Found) -> bool {
+    fn is_old_news_for(self, found: &Found) -> bool {
         let Some(object) = found else {
             return matches!(self, Self::Deleted(_) | Self::NotListed);
         };
         match self {
-            // The watch may lag behind a read, so an older event is no news.
+            // The watch may lag behind a read, so an event can be older than `found`.
             Self::Written(version) | Self::Deleted(version) => !version.supersedes(object.version),
             // Versions can go back between two lists, as after an etcd restore.
             Self::Listed(version) => version == object.version,
@@ -138,13 +141,13 @@ impl References {
         self.0.lock().get(key)?.known.clone()
     }
 
-    /// Takes a report from the watch. If the report is news, this forgets what was read and returns
-    /// the readers to wake, and otherwise no readers. Returns `None` if nobody refers to the
-    /// object.
+    /// Takes a report from the watch, and returns the readers to wake. If the saved answer of a
+    /// read is still current, the list is empty. Otherwise that answer is dropped, and all readers
+    /// are returned. Returns `None` if the object has no reader.
     pub(crate) fn observe(&self, key: &str, seen: Seen) -> Option<Readers> {
         let mut objects = self.0.lock();
         let referenced = objects.get_mut(key)?;
-        if referenced.known.as_ref().is_some_and(|found| seen.is_covered_by(found)) {
+        if referenced.known.as_ref().is_some_and(|found| seen.is_old_news_for(found)) {
             return Some(Readers::new());
         }
         referenced.known = None;
@@ -168,11 +171,16 @@ impl Referenced {
 }
 
 impl Dependency {
-    /// Returns the known object, or else the request that another reader has begun since the object
-    /// last changed, or else `request`. So a change that wakes 300 readers leads to one request.
+    /// Says where the reader gets the object from. The first of these that exists is used:
     ///
-    /// A reply may be older than the reader that shares it, so use this only while the watch works
-    /// and would report a later change.
+    /// - the saved answer of an earlier read;
+    /// - a request that another reader has begun since the object last changed;
+    /// - `request`, which later readers then share.
+    ///
+    /// So a change that wakes 300 readers leads to one request.
+    ///
+    /// A shared request may have been sent before this reader asked. So call this only while the
+    /// watch works, and would report a change since then.
     pub(crate) fn look_up(&self, request: impl Future<Output = Reply> + Send + 'static) -> Lookup {
         let mut objects = self.references.0.lock();
         let Some(referenced) = objects.get_mut(&self.key) else {
@@ -196,8 +204,9 @@ impl Dependency {
 
     /// Saves what a read that was sent at `asked` has found, unless the object changed meanwhile.
     ///
-    /// Returns what the reader is to get. If another reader's answer was saved first, the reader
-    /// gets that answer, since only a change from the saved answer wakes anybody.
+    /// Returns what the reader is to get. If another reader's answer was saved first, this reader
+    /// gets the saved answer too. Watch events are compared with the saved answer, so a reader that
+    /// had another answer could miss a wake.
     pub(crate) fn keep(&self, found: Found, asked: LocalSeq) -> Found {
         let mut objects = self.references.0.lock();
         let Some(referenced) = objects.get_mut(&self.key) else { return found };

@@ -3,7 +3,8 @@
 //!
 //! An object that this replica handles does not leave at once, since its handlers may have work
 //! left. It stays in one of the states of [`Presence`]. A deleted object stays as a *tombstone*,
-//! beside any new object of the same name, until its last pass calls [`Store::forget`].
+//! beside any new object of the same name, until a worker has made a last *pass* (one turn with the
+//! object) and calls [`Store::forget`].
 
 use std::sync::Arc;
 
@@ -15,12 +16,13 @@ use super::{
 };
 use crate::clock::LocalSeq;
 
-/// Past either bound, a deleted object that has had no pass yet gets none.
+/// Bounds on the tombstones, for objects that are created and deleted faster than the workers
+/// handle them. Past either bound, a deleted object that has had no pass yet is dropped.
 const TOMBSTONES_PER_NAME: usize = 64;
 const TOMBSTONES_IN_ALL: usize = 100_000;
 
 impl Store {
-    /// The watch has sent DELETED for the object with this UID, with `last` as its final state.
+    /// Records a DELETED event for the object with this UID. `last` is the object in that event.
     pub(crate) fn on_deleted(&self, key: &str, uid: &str, last: StoredObject) -> Option<Delta> {
         let contents = &mut *self.contents.lock();
         let entry = contents.entries.get(key)?.clone();
@@ -29,15 +31,16 @@ impl Store {
         if *tracked.uid != *uid {
             return None;
         }
-        // When an object stops matching a selector, the event pairs the new version with the old
-        // content. That is no state that the object ever had.
+        // When an object stops matching a selector, its DELETED event has the new `resourceVersion`
+        // but the old content. The object never looked like that, so `last` is not stored.
         if !self.options.filtered {
             tracked.offer(&last, None);
         }
         Some(self.remove_current(contents, &entry, &mut state, last.version))
     }
 
-    /// A list that was requested at `asked`, with the `resourceVersion` `version`, lacks this name.
+    /// Records that a list lacks the object at `key`. The list was requested at `asked`, and has
+    /// the `resourceVersion` `version`.
     pub(crate) fn on_missing_from_list(
         &self,
         key: &str,
@@ -49,14 +52,15 @@ impl Store {
         let mut state = entry.lock();
         let tracked = state.current.as_ref()?;
         // We may have created the object while the list was on its way.
-        let is_newer_than_list = tracked.seq >= asked && tracked.newest.version.supersedes(version);
+        let is_newer_than_list =
+            tracked.learned_at >= asked && tracked.newest.version.supersedes(version);
         if is_newer_than_list {
             return None;
         }
         Some(self.remove_current(contents, &entry, &mut state, version))
     }
 
-    /// The watch no longer shows the entry's current object, as of `version`.
+    /// Takes out the entry's current object, which the watch no longer shows as of `version`.
     fn remove_current(
         &self,
         contents: &mut Contents,
@@ -76,8 +80,9 @@ impl Store {
         Delta { entry: entry.clone(), before, after: None, needs_pass: true }
     }
 
-    /// Whether an object that left the watch at `version` may only have stopped matching the
-    /// selector, and still needs us: an outcome is unwritten, or we have seen a later state.
+    /// Whether to keep an object that left the watch at `version`. It is kept if it may merely have
+    /// stopped matching the selector, and still needs work: a handler's outcome is unwritten, or
+    /// the store has a state after `version`.
     fn stays_as_filtered_out(&self, tracked: &TrackedObject, version: Version) -> bool {
         let may_exist = self.options.filtered && tracked.presence != Presence::NotFound;
         let is_unfinished = !tracked.is_settled() || tracked.newest.version.supersedes(version);
@@ -100,8 +105,9 @@ impl Store {
         self.note_event(&mut tracked, EventKind::Deleted, &newest);
         let last_state = tracked.last_watched.take().unwrap_or(newest);
 
-        // Behind a selector the object may only have stopped matching, and the same UID may come
-        // back. So there it becomes a tombstone only for a worker that is in a pass on it now.
+        // If the watch has a selector, the object may merely have stopped matching, and the same
+        // UID may come back. Such an object becomes a tombstone only if a worker is handling it
+        // now.
         let needs_last_pass = tracked.is_ours() && (!self.options.filtered || tracked.is_in_pass());
         if !needs_last_pass {
             return Some(last_state);
@@ -121,7 +127,7 @@ impl Store {
         Some(last_state)
     }
 
-    /// A read has found that the object with this UID no longer exists.
+    /// Records that a get has found that the object with this UID no longer exists.
     pub(crate) fn on_not_found(&self, entry: &StoreEntry, uid: &str) {
         let contents = &mut *self.contents.lock();
         let mut state = entry.lock();
@@ -154,8 +160,8 @@ impl Store {
         }
     }
 
-    /// Takes out the objects of the namespaces that are not `in_scope`. That is no deletion. An
-    /// object that this replica handles stays as `OutOfScope` for a last pass.
+    /// Takes out the objects of the namespaces that are not `in_scope`. Those objects do not count
+    /// as deleted. An object that this replica handles stays as `OutOfScope` for a last pass.
     pub(crate) fn evict(&self, in_scope: impl Fn(Option<&str>) -> bool) -> Vec<Delta> {
         self.contents
             .lock()
@@ -215,7 +221,8 @@ impl Store {
     }
 
     /// Cleans up after a Lease is released or lost. Each object that is no longer ours loses its
-    /// worker state, and is dropped unless `is_needed` accepts its UID and its parent.
+    /// worker state, and is dropped unless `is_needed(uid, parent)` is true, as for an object in a
+    /// cache.
     ///
     /// Returns the entries to queue: those where an object was waiting behind a dropped tombstone.
     pub(crate) fn release(
@@ -253,8 +260,9 @@ impl Store {
         unblocked
     }
 
-    /// Drops each `FilteredOut` object whose work is finished. It also waits for the watch to pass
-    /// the object's newest state, or an older event could bring the object back as if it were new.
+    /// Drops each `FilteredOut` object whose work is finished. The watch must also have passed the
+    /// object's newest state. Otherwise an older event could bring the object back as if it were
+    /// new.
     pub(crate) fn drop_filtered_out(&self) {
         let contents = &mut *self.contents.lock();
         for key in std::mem::take(&mut contents.filtered_out) {

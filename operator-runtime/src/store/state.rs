@@ -1,4 +1,5 @@
-//! What workers remember about an object from one pass to the next.
+//! What workers remember about an object from one *pass*, which is one worker's turn with the
+//! object, to the next.
 //!
 //! Any worker may make the next pass, so this state lives in the object's entry. A worker takes it
 //! out for a pass and puts it back afterwards. It is dropped when the object's Lease changes hands.
@@ -21,18 +22,22 @@ use crate::decode::Erased;
 
 /// What this process remembers about an object that it handles.
 pub(crate) struct WorkerState {
-    /// The planner's part: which handlers have run, and what is still to be written.
+    /// The memory of the planner, which decides each step of a pass: which handlers have run, and
+    /// what is still to be written.
     pub(crate) memory: Memory,
     /// The last state that decoded as the handlers' types. If the object no longer decodes when it
     /// is deleted, its delete handler gets this state.
     pub(crate) decodable: Option<Arc<[u8]>>,
     /// The store's copy may be out of date, so the object must be read before the next step.
     pub(crate) stale: bool,
-    /// A read has found the object gone while it was out of scope, where no watch would say so.
+    /// A get has found the object deleted after its namespace left the operator's scope. No watch
+    /// covers that namespace any more, so no DELETED event will come.
     pub(crate) is_gone_out_of_scope: bool,
-    /// How many tries in a row have failed to read the object in the API version of its record.
+    /// How many gets in a row have failed to read the object in the API version for which its
+    /// record (the operator's annotation) was written.
     pub(crate) version_reads: u8,
-    /// Some child may need its marks before the next handler runs.
+    /// Some child may lack the label or the annotation that ties it to this object. The worker adds
+    /// them before the next handler runs.
     pub(crate) must_claim_children: bool,
     pub(crate) handler_resources: Option<Box<HandlerResources>>,
 }
@@ -47,7 +52,8 @@ pub(crate) struct HandlerResources {
     pub(crate) own_writes: OwnWrites,
     /// What the object's handlers share about its children.
     pub(crate) parent_state: Arc<Mutex<super::ParentState>>,
-    /// The checkpoints that daemons wait for, taken from the inbox and not answered.
+    /// The writes that daemons wait for. The worker has taken them from the inbox, and has yet to
+    /// answer.
     pub(crate) checkpoints: Vec<DaemonRequest>,
     /// The `Stop` of each running daemon.
     pub(crate) daemons: Vec<(HandlerIndex, CancellationToken)>,
@@ -83,7 +89,8 @@ impl WorkerState {
 /// The values of one object's `Memo`s, by type.
 pub(crate) type Memos = Arc<Mutex<HashMap<TypeId, Erased>>>;
 
-/// Past this many changes, [`OwnWrites`] forgets them all. That costs only a needless run.
+/// Past this many changes, [`OwnWrites`] forgets them all. At worst, a reconciler is then woken by
+/// its own write and runs once more.
 const OWN_WRITES_LIMIT: usize = 4096;
 
 /// What a daemon needs to have stored before it goes on.
@@ -95,15 +102,17 @@ pub(crate) enum DaemonCheckpoint {
     Commit(HandlerIndex),
 }
 
-/// A daemon's checkpoint, and where to say that it is stored.
+/// What a daemon wants stored, and the channel on which the worker says whether it was stored.
 pub(crate) type DaemonRequest = (DaemonCheckpoint, oneshot::Sender<anyhow::Result<()>>);
 
 /// What the watch saw happen to a child.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum ChildChange {
+    /// The child was created or updated, and now has this `resourceVersion`.
     Written(Version),
-    /// The child with this fingerprint of its UID is being deleted.
+    /// The child has a `deletionTimestamp`. The number is a hash of its UID.
     Terminating(u64),
+    /// The child no longer exists. The number is a hash of its UID.
     Gone(u64),
     /// There were too many changes to list, or the wake for a change is being repeated.
     Unknown,
@@ -115,7 +124,8 @@ impl ChildChange {
     }
 }
 
-/// Changes that a handler made to children, so that their watch events do not trigger it.
+/// The changes that handlers have made to children, each with the key of its handler. The watch
+/// event for such a change does not wake the handler that made the change.
 #[derive(Clone, Default)]
 pub(crate) struct OwnWrites(Arc<Mutex<HashMap<ChildChange, Arc<str>>>>);
 
@@ -132,10 +142,11 @@ impl OwnWrites {
         self.0.lock().len()
     }
 
-    /// The key of the handler that made the change. It is forgotten, unless more events will
-    /// follow.
+    /// Returns the key of the handler that made the change, and forgets the change.
     pub(crate) fn take(&self, change: ChildChange) -> Option<Arc<str>> {
         match change {
+            // A handler's delete is noted as `Gone`. A child with finalizers shows as `Terminating`
+            // first, so the note must stay for the events that follow.
             ChildChange::Terminating(uid) => self.0.lock().get(&ChildChange::Gone(uid)).cloned(),
             _ => self.0.lock().remove(&change),
         }

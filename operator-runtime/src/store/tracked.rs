@@ -1,8 +1,10 @@
-//! One object in the store, and the rule for which of two states is the newer.
+//! One object in the store, and the rule for which of two *states* is the newer. A state is the
+//! object's JSON at one `resourceVersion`, and a *pass* is one worker's turn with the object.
 //!
 //! Usually the higher `resourceVersion` wins. But versions go backwards after an etcd restore. So
-//! the store also notes, as a [`LocalSeq`], when it learned each state and when each request was
-//! sent (`asked`). The answer to a request that was sent after we learned our state always wins.
+//! the store also notes two moments on this process's own counter, [`LocalSeq`]: when it learned
+//! its state (`learned_at`), and when each request was sent (`asked`). If the request was sent
+//! after the stored state was learned, the answer wins whatever its version.
 
 use std::sync::Arc;
 
@@ -29,7 +31,7 @@ pub(crate) enum Via {
 }
 
 impl Via {
-    /// When the request was sent that this state answers; `None` for a watch event.
+    /// When the list or the write was sent; `None` for a watch event.
     pub(super) fn asked(self) -> Option<LocalSeq> {
         match self {
             Self::Watch => None,
@@ -44,7 +46,7 @@ pub(crate) struct TrackedObject {
     /// The newest state known, from the watch, a list or a reply.
     pub(crate) newest: StoredObject,
     /// When we learned `newest`, or that the object is missing, whichever came later.
-    pub(crate) seq: LocalSeq,
+    pub(crate) learned_at: LocalSeq,
     /// The last state that the watch or a list delivered. It lags behind `newest` after our own
     /// write. Its JSON is empty unless the store has the option `keeps_previous`.
     pub(crate) last_watched: Option<StoredObject>,
@@ -86,7 +88,7 @@ impl TrackedObject {
         Self {
             uid: uid.into(),
             newest,
-            seq: LocalSeq::now(),
+            learned_at: LocalSeq::now(),
             last_watched: None,
             presence: Presence::Present,
             lease: None,
@@ -102,7 +104,8 @@ impl TrackedObject {
         }
     }
 
-    /// Whether the object is handled under this very acquisition of a Lease.
+    /// Whether the object is handled under `lease`. A Lease that was lost and acquired again is
+    /// another `HeldLease`, and does not count.
     pub(crate) fn is_in(&self, lease: &Arc<HeldLease>) -> bool {
         self.lease.as_ref().is_some_and(|own| Arc::ptr_eq(own, lease))
     }
@@ -135,10 +138,11 @@ impl TrackedObject {
         true
     }
 
-    /// Sets the presence, so that only a request that is sent from now on can contradict it.
+    /// Sets the presence, and notes the moment. The answer to a request that was sent earlier
+    /// cannot make the object present again.
     pub(super) fn set_presence(&mut self, presence: Presence) {
         self.presence = presence;
-        self.seq = LocalSeq::now();
+        self.learned_at = LocalSeq::now();
     }
 
     /// A state of the object has arrived. If the object was missing, this makes it present again,
@@ -147,8 +151,8 @@ impl TrackedObject {
         let is_back = match self.presence {
             Presence::FilteredOut => true,
             Presence::NotFound | Presence::Suspended => self.is_older_than_request(via.asked()),
-            // The namespace's old watch ended before the object was evicted, so an event or a list
-            // comes from a new watch. A reply may still answer a write from before.
+            // The namespace's old watch ended before the object left the scope, so an event or a
+            // list comes from a new watch. A reply may still answer a write from before.
             Presence::OutOfScope => !matches!(via, Via::Reply { .. }),
             Presence::Present | Presence::Gone => false,
         };
@@ -161,7 +165,7 @@ impl TrackedObject {
     /// Whether all that we know of the object dates from before a request that was sent at `asked`.
     /// A watch event (`None`) answers no request, and may be of any age.
     fn is_older_than_request(&self, asked: Option<LocalSeq>) -> bool {
-        asked.is_some_and(|asked| self.seq < asked)
+        asked.is_some_and(|asked| self.learned_at < asked)
     }
 
     /// Whether a state with this version may replace `newest`, by the rule at the top of this file.
@@ -170,19 +174,21 @@ impl TrackedObject {
             || (version != self.newest.version && self.is_older_than_request(asked))
     }
 
-    /// Makes `state` the newest, unless ours is as new. Returns whether `state` was taken.
+    /// Stores `state` as `newest`, if it is newer than the stored state. Returns whether it was
+    /// newer.
     pub(crate) fn offer(&mut self, state: &StoredObject, asked: Option<LocalSeq>) -> bool {
         if !self.yields_to(state.version, asked) {
             return false;
         }
         self.newest = state.clone();
-        self.seq = LocalSeq::now();
+        self.learned_at = LocalSeq::now();
         self.signal();
         true
     }
 
     /// Saves `newest` in the inbox if the version `next` is about to replace it before the first
-    /// pass. The next state may lack the operator's record, as after a `kubectl replace`.
+    /// pass. A `kubectl replace` can remove the record (the annotation with the handlers'
+    /// progress), and the worker then still finds the record in the saved state.
     pub(super) fn save_first_state(&mut self, next: Version, asked: Option<LocalSeq>) {
         if self.lease.is_some() && !self.visited && self.yields_to(next, asked) {
             let first = self.newest.clone();
