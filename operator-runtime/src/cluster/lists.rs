@@ -146,14 +146,21 @@ impl Lists {
         });
     }
 
-    /// Forgets every list, because the API server no longer serves the resource.
-    ///
-    /// If its CRD is gone, so are its objects: it `counts_as_empty`, and handlers that read it go
-    /// on. If it is only served in another version, those handlers wait.
-    pub(crate) fn mark_unserved(&self, counts_as_empty: bool, queue: &Queue) {
+    /// Forgets every list, because the resource's CRD is not installed. The resource then has no
+    /// objects, so the handlers that read it go on.
+    pub(crate) fn mark_not_installed(&self, queue: &Queue) {
         self.change(ALL, queue, |state| {
             state.by_namespace = nothing_listed();
-            state.missing = if counts_as_empty { Some(LocalSeq::now()) } else { None };
+            state.missing = Some(LocalSeq::now());
+        });
+    }
+
+    /// Forgets every list, because the API server serves the resource only in another version. The
+    /// resource has objects that we cannot see, so the handlers that read it wait.
+    pub(crate) fn mark_served_in_other_version(&self, queue: &Queue) {
+        self.change(ALL, queue, |state| {
+            state.by_namespace = nothing_listed();
+            state.missing = None;
         });
     }
 

@@ -159,9 +159,14 @@ impl Resource {
         Some(ChildMeta { parent, managers })
     }
 
-    /// Notes whether discovery lacks the resource. Returns whether it was missing before.
-    pub(crate) fn set_missing(&self, is_missing: bool) -> bool {
-        self.is_missing.swap(is_missing, Ordering::SeqCst)
+    /// Notes that discovery does not name the resource.
+    pub(crate) fn mark_missing(&self) {
+        self.is_missing.store(true, Ordering::SeqCst);
+    }
+
+    /// Notes that a list of the resource has succeeded. Returns whether it was missing before.
+    pub(crate) fn clear_missing(&self) -> bool {
+        self.is_missing.swap(false, Ordering::SeqCst)
     }
 
     /// Whether the API server serves the resource now, as far as we know.

@@ -1,9 +1,11 @@
-//! Makes the last wake for a change come after every watch of the kind shows the change.
+//! Wakes a handler a second time, if it may have read a cache that lacked the change that woke it.
 //!
 //! A handler can be woken by one watch of a kind, and read a cache or an index that another watch
 //! of that kind fills. If the second watch is behind, the handler reads the old state, so it is
-//! woken again when the second watch catches up. [`EarlyWakes`](crate::store::EarlyWakes) has the
-//! scenario. For a kind with one watch, nothing here does anything.
+//! woken again when the second watch catches up. The first wake is then called *early*, and is
+//! noted in the second watch's [`EarlyWakes`](crate::store::EarlyWakes).
+//!
+//! `ingest.rs` calls this code for each change. It does nothing for a kind that has one watch.
 
 use operator_core::{
     planner::{HandlerKind, Trigger},
@@ -27,8 +29,9 @@ impl Reflector<'_> {
 
     /// Tells the other watches of the kind that handlers are about to be woken for this change.
     ///
-    /// It must come before the wake. Another watch then either finds the note after it has stored
-    /// the change, or has stored the change before the handlers run.
+    /// Call this before waking the handlers. Then there are two cases for each other watch. Either
+    /// it stores the change later, finds the note and repeats the wake. Or it has stored the change
+    /// already, and the handlers read the new state.
     pub(super) fn note_early_wake(&self, delta: &Delta, version: Version) {
         let other_watches = &self.functions().read_after_wake;
         if other_watches.is_empty() || self.concerns_only_its_author(delta) {
@@ -41,8 +44,9 @@ impl Reflector<'_> {
         }
     }
 
-    /// Whether the change is our own write of a child, by the only reconciler that it could wake. A
-    /// reconciler is not woken by its own write, or one that writes a timestamp would never rest.
+    /// Whether the change is a reconciler's own write of a child, and could wake no other
+    /// reconciler. Such a change needs no note. A reconciler is never woken by its own write: if it
+    /// wrote a timestamp, it would run for ever.
     fn concerns_only_its_author(&self, delta: &Delta) -> bool {
         // The store knew this state from the reply to a write, so the watch brought no news.
         let is_own_write = !delta.needs_pass && delta.after.is_some();
@@ -53,7 +57,8 @@ impl Reflector<'_> {
         parent_kinds.all(|parent_kind| {
             let sole_maker = parent_kind.sole_maker_of(&self.resource.id);
             let handlers = parent_kind.spec.rules.handlers.iter();
-            let mut reconcilers = handlers.filter(|it| matches!(it.kind, HandlerKind::Reconcile));
+            let mut reconcilers =
+                handlers.filter(|handler| matches!(handler.kind, HandlerKind::Reconcile));
             reconcilers.all(|reconciler| sole_maker == Some(&*reconciler.name))
         })
     }
@@ -81,8 +86,9 @@ impl Reflector<'_> {
         }
     }
 
-    /// `Refs` reads from the server, so a reader can be ahead of every watch, and no note would
-    /// tell of that. Each reader of the object is woken if it also reads from this watch.
+    /// Wakes each handler that has read the object at `key` through `Refs`, and also reads a cache
+    /// or an index that this watch fills. `Refs` gets the object from the server, so that handler
+    /// may have been ahead of every watch, and no watch has noted an early wake for it.
     fn wake_readers_again(&self, references: &Resource, key: &str) {
         let mut readers = references.references.readers(key);
         readers.retain(|(entry, handler)| {
@@ -95,7 +101,8 @@ impl Reflector<'_> {
     }
 
     /// Wakes every reconciler that reads from this watch, if another watch can be ahead of it. This
-    /// is for changes of which there are no notes.
+    /// is the fallback when no early wakes were noted: there was no room for them, or a whole
+    /// namespace has left the scope.
     pub(super) fn wake_all_that_may_be_early(&self) {
         if !self.functions().read_after_wake_by.is_empty() {
             related::wake_reconcilers(self.cluster, self.registry, self.resource);

@@ -1,4 +1,6 @@
-//! Runs the `on::index` functions of a resource when one of its objects changes.
+//! Runs the `on::index` functions of a resource when one of its objects changes. `ingest.rs` calls
+//! this before it wakes any handler. An index function, or *indexer*, turns an object into pairs of
+//! a key and a value, which handlers look up through `Index`.
 //!
 //! The user's code never stops the watch. If an index function fails, panics or is too slow, the
 //! object is left out of that index, with a warning.
@@ -58,7 +60,8 @@ impl Reflector<'_> {
             let _ = replace_pairs(table, entry, None);
             table.note_failure(&entry.key);
         } else if matcher.is_partial() {
-            // The function did not see the whole status, so some of its pairs may be missing.
+            // Part of the status did not decode, so the function did not see that part, and some of
+            // its pairs may be missing.
             table.note_failure(&entry.key);
         }
     }
@@ -95,7 +98,8 @@ fn remove_object(indexer: &Function, table: &dyn AnyIndex, entry: &StoreEntry) {
     }
 }
 
-/// The table runs the user's `Hash`, `Eq`, `Clone` and `Drop`, any of which may panic.
+/// Replaces the object's pairs, or with `None` removes them. The table runs the user's `Hash`,
+/// `Eq`, `Clone` and `Drop`, so a panic is caught and returned as the error.
 fn replace_pairs(
     table: &dyn AnyIndex,
     entry: &StoreEntry,

@@ -3,6 +3,10 @@
 //!
 //! An object is stored only if this replica needs it: for a handler, a cache or an index, or
 //! because it is the child of an object that this replica handles.
+//!
+//! `list.rs` and `stream.rs` call this code. A *state* is an object's JSON at one
+//! `resourceVersion`. To *compact* an object is to make the JSON that the store keeps, which has no
+//! `managedFields`.
 
 use std::sync::Arc;
 
@@ -51,8 +55,9 @@ pub(super) fn version_of(object: &RawObject<'_>) -> Version {
 }
 
 impl Reflector<'_> {
-    /// The JSON that the store will keep for an object of the first list. `None` for an object of a
-    /// later list, which is mostly stored already, and for an object that may not be needed.
+    /// Compacts an object of the first list ahead of [`on_present`](Self::on_present), so that the
+    /// JSON of a whole page is allocated together. Returns `None` for an object that may not be
+    /// needed, and in later lists, whose objects are mostly stored already.
     pub(super) fn compact_ahead(&self, object: &RawObject<'_>) -> Option<Arc<[u8]>> {
         let will_be_stored = !self.has_listed()
             && self.resource.is_relevant(object)
@@ -109,8 +114,9 @@ impl Reflector<'_> {
         Some(key)
     }
 
-    /// What the store knows about this very version of a child. The reply to our own write of a
-    /// child mostly arrives before the watch event, which then need not be parsed again.
+    /// The child's parent and field managers, if the store already has them for exactly this
+    /// version. The reply to our own write of a child mostly arrives before the watch event, and
+    /// the event then need not be parsed again.
     fn stored_child_meta(&self, key: &str, uid: &str, version: Version) -> Option<ChildMeta> {
         // If the kind has handlers, the stored version may be the reply to a worker's write. A
         // worker does not update what the store knows about the object's parent.
@@ -131,9 +137,10 @@ impl Reflector<'_> {
         if self.resource.may_be_child(object) {
             return true;
         }
-        // A child that has lost its label and its mark is still known by its owner reference.
+        // A stored child that has lost the operator's label and annotation may still have its owner
+        // reference.
         let Some(entry) = self.resource.store.get(key) else { return false };
-        entry.with_tracked(uid, |tracked| tracked.child.is_some()) == Some(true)
+        entry.with_tracked(uid, |tracked| tracked.child.is_some()).unwrap_or(false)
     }
 
     /// The Lease under which this replica may handle the object, given a state that was requested
@@ -206,8 +213,8 @@ impl Reflector<'_> {
         Ok(is_same_child)
     }
 
-    /// The stored object, if it is a child that the server's selector could hide and that we have
-    /// no reason to think deleted.
+    /// The stored object, if its disappearance from the watch is suspect: the watch has a selector,
+    /// the object is a child, its parent still exists, and no deletion of the child is known.
     fn child_that_should_exist(&self, entry: &StoreEntry) -> Option<Object> {
         let stored = entry.present()?;
         if !self.resource.is_filtered() {
@@ -231,8 +238,8 @@ impl Reflector<'_> {
             == ParentLink::of(other, operator).map(|parent| parent.uid)
     }
 
-    /// Forgets the objects whose namespace is not in `scope`, and wakes the handlers that read
-    /// them.
+    /// Forgets the objects outside `scope`, the namespaces that the operator now works in, and
+    /// wakes the handlers that read those objects.
     pub(super) async fn evict_outside(&self, scope: &Namespaces) {
         for key in self.resource.references.keys(None) {
             if !scope.contains(store::namespace_in(&key)) {
@@ -250,8 +257,9 @@ impl Reflector<'_> {
         self.wake_all_that_may_be_early();
     }
 
-    /// Acts on a change of the store, which the server had made by `version`. If the object's own
-    /// handlers need a pass, the object is queued at `priority`.
+    /// Passes a change of the store on to the indexes, to the objects that depend on the changed
+    /// object, and to the queue. `version` is the `resourceVersion` of the event or the list that
+    /// showed the change. If the object's own handlers must run, it is queued at `priority`.
     pub(super) async fn dispatch(&self, delta: Delta, version: Version, priority: Priority) {
         let has_changed = delta.before.is_some() || delta.after.is_some();
         if has_changed {
@@ -277,8 +285,10 @@ impl Reflector<'_> {
                 self.cluster.update_scope(resource);
             }
         } else if resource.lists.have_begun() {
-            // A whole namespace is coming or going while handlers already run. At start-up, no
-            // handler has run yet, so there is nobody to wake.
+            // This namespace has entered or left the scope while handlers already run for other
+            // namespaces. (At start-up no handler has run yet, so there is nobody to wake.) A
+            // `watches(..)` without a `map` is woken once for the whole namespace, in
+            // `namespaces.rs`.
             related::wake(env, registry, resource, delta, Followers::WithMap);
             self.shared.namespace_changed.notify_one();
         }

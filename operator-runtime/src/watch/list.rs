@@ -1,5 +1,8 @@
 //! Lists a resource a page at a time, straight into the store, so that a relist needs no second
 //! copy of the objects. A stored object that the list lacks was deleted while we did not watch.
+//!
+//! This is the *Listing* state of a [`Reflector`]. The reflector's *position* is the
+//! `resourceVersion` from which its watch resumes.
 
 use std::collections::HashSet;
 
@@ -38,7 +41,7 @@ impl Reflector<'_> {
 
     /// Makes the store match the server. Returns the list's `resourceVersion`.
     async fn list_objects(&self, asked: LocalSeq) -> Result<String, Failure> {
-        // A key's fingerprint takes less memory than the key.
+        // The set holds hashes, which take less memory than the keys.
         let mut listed_keys = HashSet::new();
         let mut pages = Pages::new(self.collection(), self.resource.selection.clone());
         while !pages.is_done() {

@@ -1,4 +1,5 @@
-//! Keeps each resource's store up to date with the API server.
+//! Keeps each resource's store up to date with the API server. The manager starts one [`supervise`]
+//! task for each watch.
 //!
 //! A watch never ends silently: it is live, or it is retrying and `/readyz` reports it as failing.
 //!
@@ -8,6 +9,7 @@
 //! - [`ingest`] puts each object into the store, [`index`] updates the indexes, and [`related`] and
 //!   [`references`] wake the handlers of other objects that depend on the object.
 //! - [`catch_up`] wakes those handlers again if another watch of the same kind was behind.
+//! - [`once`] lists without watching, for the command `plan`.
 
 mod catch_up;
 mod index;
@@ -100,7 +102,8 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
 ///
 /// If its CRD is not installed, the resource counts as empty, and the handlers that read it go on.
 /// If the resource is served in another version, it has objects that we cannot see. Those handlers
-/// then wait, since `Children::sync` would delete children on the word of an empty cache.
+/// then wait, since a handler that found the cache empty would have `Children::sync` delete its
+/// children.
 async fn on_missing(
     cluster: &Cluster,
     resource: &Resource,
@@ -113,13 +116,12 @@ async fn on_missing(
         || !resource.index_filters.is_empty();
     let served_as =
         if must_see_every_object { other_version(&cluster.api, &resource.id).await? } else { None };
-    resource.set_missing(true);
+    resource.mark_missing();
     if let Some(version) = served_as {
         health.waiting(format!(
             "{why}; it is served as {version}, so the handlers that read it wait"
         ));
-        let counts_as_empty = false;
-        resource.lists.mark_unserved(counts_as_empty, &cluster.queue);
+        resource.lists.mark_served_in_other_version(&cluster.queue);
         resource.store.suspend(Presence::Suspended);
         return Ok(());
     }
@@ -131,8 +133,7 @@ async fn on_missing(
     // A CRD can stop serving all of its versions while its objects still exist. So the stored
     // objects are not treated as deleted until a list says that they are gone.
     resource.store.suspend(Presence::NotFound);
-    let counts_as_empty = true;
-    resource.lists.mark_unserved(counts_as_empty, &cluster.queue);
+    resource.lists.mark_not_installed(&cluster.queue);
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! Runs one reflector for each namespace of the scope, which is the set of namespaces that the
-//! operator works in.
+//! operator works in. A [`Reflector`] lists and watches one resource, as in client-go. `supervise`
+//! calls this code once discovery has found the resource.
 //!
 //! The scope can change while the operator runs, as when a namespace gains a label. Each reflector
 //! lists, fails and retries by itself, so one forbidden namespace does not hold up the others.
@@ -16,8 +17,8 @@ use operator_core::failure::Failure;
 use super::{Reflector, reflector::Shared, related};
 use crate::{Error, cluster::Resource, handler::Env, health::WatchHealth, registry::Registry};
 
-/// While namespaces keep coming or going, a `watches(..)` with no `map` wakes its reconciler at
-/// most this often.
+/// A `watches(..)` with no `map` wakes every object of its reconciler. While namespaces keep
+/// entering or leaving the scope, that happens at most this often.
 const BETWEEN_WAKES: Duration = Duration::from_secs(2);
 
 /// What is needed to stop a running reflector.
@@ -74,6 +75,7 @@ pub(super) async fn follow(
             if !watches_all_namespaces {
                 // Each namespace now has a line on `/readyz`, in place of the resource's line.
                 health.remove();
+                // This reflector never runs. It only drops the objects of the namespaces that left.
                 Reflector::new(env, registry, resource, &shared, None).evict_outside(&scope).await;
             }
         }
@@ -99,7 +101,8 @@ async fn first_to_end<F: Future>(
     }
 }
 
-/// Serves [`Shared::namespace_changed`].
+/// Wakes the reconcilers whose `watches(..)` has no `map`, each time that a reflector reports
+/// through [`Shared::namespace_changed`] that a whole namespace has come or gone.
 async fn wake_when_namespaces_change(
     env: &Env,
     registry: &Registry,

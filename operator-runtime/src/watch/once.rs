@@ -13,7 +13,8 @@ use crate::{
 };
 
 /// Lists `resource` in each namespace that the operator works in. If that set of namespaces depends
-/// on the cluster, the caller must list the resource with [`View::Scope`] first.
+/// on the cluster, as with a namespace selector, the caller must first list the Namespaces
+/// ([`View::Scope`]).
 pub(crate) async fn list_once(
     env: &Env,
     registry: &Registry,
@@ -42,8 +43,9 @@ pub(crate) async fn list_once(
     if resource.view == View::Scope {
         cluster.update_scope(resource);
     }
-    // The lists are marked only now. Once one namespace is marked, the objects of the next count as
-    // changes, for which the `map` functions of `watches(..)` would be called.
+    // No namespace is marked as listed until all have been read. Otherwise the objects of the later
+    // namespaces would count as changes, and the `map` functions of `watches(..)` would be called
+    // for them.
     for (namespace, asked) in lists {
         resource.lists.mark_listed(namespace, asked, &cluster.queue);
     }

@@ -1,7 +1,8 @@
 //! Wakes the handlers that have read an object through `Refs`, when that object changes.
 //!
 //! Such a handler is a *reader* of the object. The watch for readers asks only for metadata and
-//! stores nothing: a reader that is woken gets the object from the server again.
+//! stores nothing: a reader that is woken gets the object from the server again. A reflector calls
+//! this code in place of `ingest.rs` if its view is `View::References`.
 
 use std::collections::HashSet;
 
@@ -31,9 +32,10 @@ impl Reflector<'_> {
     pub(super) async fn list_references(&self) -> Result<String, Failure> {
         let references = &self.resource.references;
         let namespace = self.namespace.as_deref();
-        // A list of one object gives the server's present version. It must come before the check
-        // for readers: if there is none even then, every later read is at least as new as that
-        // version. A watch from there misses nothing, and no full list is needed.
+        // If there are no readers, a full list is not needed, and a list of one object gives the
+        // version to watch from. That list must come before the check for readers. Any reader that
+        // registers after the check then reads a state at least as new as that version, so the
+        // watch misses none of its changes.
         let body = self.shortest_list().await?;
         if references.keys(namespace).is_empty() {
             let page = Page::parse(&body).ok_or_else(garbled)?;

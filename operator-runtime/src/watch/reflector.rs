@@ -1,4 +1,7 @@
 //! The loop that lists and watches one resource, in one namespace or in all.
+//!
+//! `namespaces.rs` starts the reflectors. This file has the loop and its states. The steps are
+//! methods of [`Reflector`] in the files beside this one: `list.rs`, `stream.rs` and `ingest.rs`.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
@@ -26,7 +29,8 @@ use crate::{
 
 /// The poll interval when RBAC allows `list` but not `watch`, or a list has no `resourceVersion`.
 const POLL_WITHOUT_WATCH: Duration = Duration::from_secs(10);
-/// Each request for a page takes a socket, and its reply takes a few MiB.
+/// How many pages one resource may request at once, and how many watches it may be opening at once.
+/// Each request takes a socket, and a page takes a few MiB.
 const REQUESTS_AT_ONCE: usize = 4;
 
 /// What the reflectors of one resource share.
@@ -172,8 +176,8 @@ impl<'a> Reflector<'a> {
         }
     }
 
-    /// Whether the watch must not simply resume after `failure`, which `earlier_failures` in a row
-    /// came before.
+    /// Whether the reflector must list again after `failure`, and cannot just resume its watch.
+    /// `earlier_failures` is the number of failures in a row before this one.
     fn must_list_after(&self, failure: &Failure, earlier_failures: u32) -> bool {
         if failure.policy() == Policy::Relist {
             return true;
@@ -242,9 +246,9 @@ impl<'a> Reflector<'a> {
     /// for it.
     fn announce_list(&self, asked: LocalSeq) {
         let Self { cluster, resource, .. } = *self;
-        // The resource is back, so the reconcilers that read it must run again. They are triggered
-        // before `mark_listed` lets them go on.
-        let was_missing = resource.set_missing(false);
+        // The resource is back, so the reconcilers that read it must run again. Wake them before
+        // `mark_listed` lets waiting handlers start.
+        let was_missing = resource.clear_missing();
         if was_missing {
             related::wake_reconcilers(cluster, self.registry, resource);
         }
@@ -255,7 +259,8 @@ impl<'a> Reflector<'a> {
         resource.lists.mark_listed(self.namespace.as_deref(), asked, &cluster.queue);
     }
 
-    /// A change of a CRD ends its watches early, and may add or remove the status subresource.
+    /// Asks discovery about the resource again, after a watch has ended early. An edit of a CRD
+    /// ends its watches early, and may have added or removed the status subresource.
     async fn rediscover(&self) {
         let _permit = self.shared.watch_requests.acquire().await;
         self.resource.rediscover(&self.cluster.api).await;

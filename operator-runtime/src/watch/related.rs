@@ -4,8 +4,9 @@
 //! which is a reconciler with a `watches(..)` on that resource. The `map` function of the
 //! `watches(..)` names the objects to reconcile. With no `map`, all of them are reconciled.
 //!
-//! A change of only what operators write for themselves, such as the record, wakes nobody.
-//! Otherwise two operators could wake each other without end.
+//! `ingest.rs` calls this code for each change. Nobody is woken if only an operator's own
+//! bookkeeping has changed, such as the annotation with its handlers' progress. Otherwise two
+//! operators could wake each other without end.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -28,11 +29,13 @@ use crate::{
 /// Which followers a change wakes.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Followers {
+    /// Every follower.
     All,
     /// Only those whose `watches(..)` has a `map`. The caller wakes the others later, with
     /// [`wake_followers_without_map`].
     WithMap,
-    /// All, for the second time, since another watch of the kind was behind the first time.
+    /// Every follower, for the second time: another watch of the kind did not yet show the change
+    /// the first time. See `catch_up.rs`.
     AllAgain,
 }
 
@@ -53,8 +56,8 @@ pub(super) fn wake(
     let texts: Vec<_> = stored.map(|stored| stored.json.text()).collect();
     let states: Vec<_> = texts.iter().map(Object::shared).collect();
 
+    // A watch of only metadata cannot tell whether the rest of the object has changed.
     if let [before, after] = &states[..]
-        // A watch of metadata does not show whether the rest of the object has changed.
         && !resource.selection.metadata_only
         && is_only_bookkeeping(before, after)
     {
@@ -106,7 +109,8 @@ fn whole_resource_changed(resource: &Resource) -> Trigger {
     Trigger::Watched(resource.related(""))
 }
 
-/// Whether nothing has changed but what operators write for themselves.
+/// Whether nothing has changed but operators' bookkeeping, such as their progress annotations and
+/// the finalizers.
 fn is_only_bookkeeping(before: &Object, after: &Object) -> bool {
     before.uid() == after.uid()
         && before.is_deleting() == after.is_deleting()
@@ -155,14 +159,15 @@ fn wake_parents(
             if inbox.children.len() < INBOX_LIMIT {
                 inbox.children.push((change, trigger));
             } else {
+                // The inbox is full. One `Unknown` stands for all of its changes.
                 inbox.children = vec![(ChildChange::Unknown, trigger)];
             }
         });
     }
 }
 
-/// Whether `parent` must mark a child as its own again. That is so if the child has lost its label,
-/// or names another UID as its parent's, as after a restore from a backup.
+/// Whether `parent` must label and annotate a child as its own again. That is so if the child has
+/// lost its label, or names another UID as its parent's, as after a restore from a backup.
 fn must_claim(parent: &StoreEntry, link: &ParentLink) -> bool {
     !link.is_labelled || parent.lock().tracked(&link.uid).is_none()
 }
@@ -201,7 +206,7 @@ fn objects_to_wake(
             }
         };
         for name in &names {
-            // A name with no namespace means the object beside the changed one.
+            // A name with no namespace means an object in the changed object's namespace.
             let namespace =
                 if is_namespaced { name.namespace().or(changed.namespace()) } else { None };
             keys.insert(store::key(namespace, name.name()));

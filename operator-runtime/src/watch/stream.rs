@@ -1,4 +1,5 @@
-//! One watch request, from its opening to its end.
+//! One watch request, from its opening to its end. This is the *Watching* state of a [`Reflector`],
+//! whose *position* is the `resourceVersion` from which the next request resumes.
 //!
 //! A dead connection looks like a resource in which nothing changes. So the server is asked to end
 //! each request after about 20 s, and a request that stays silent past that time counts as dead.
@@ -73,7 +74,8 @@ impl Reflector<'_> {
                 Ok(None | Some(Err(_))) => {
                     return Err(Failure::new(Cause::Unavailable, "the watch was cut"));
                 }
-                // The watch has stayed open for long enough, which the next round notes.
+                // The watch has stayed open for long enough, so the top of the loop marks it as
+                // working.
                 Err(_elapsed) if !is_working => continue,
                 Err(_elapsed) => {
                     self.cluster.api.reset_connections();
@@ -86,7 +88,8 @@ impl Reflector<'_> {
                 has_sent_event = true;
             }
             if lines.pending() > OBJECT_LIMIT {
-                // Resuming would meet the same event again. This cause leads to a list instead.
+                // Resuming would meet the same event again. `OutOfHistory` makes the reflector list
+                // instead, as after a 410.
                 return Err(Failure::new(Cause::OutOfHistory, "an event is too large to read"));
             }
         }
@@ -119,7 +122,8 @@ impl Reflector<'_> {
     /// if there is no election, or if a new Lease does not call for a list of this resource.
     fn until_lease_is_acquired(&self) -> impl Future<Output = ()> + use<> {
         let ownership = &self.cluster.ownership;
-        let must_list_again = self.resource.relists_on_takeover() && ownership.mode.is_some();
+        let has_election = ownership.mode.is_some();
+        let must_list_again = has_election && self.resource.relists_on_takeover();
         let mut acquisitions = ownership.acquisitions();
         let last_list = self.last_list;
         async move {
