@@ -3,6 +3,9 @@
 //! A handler must not run before what it reads has been listed: it would take an empty cache to
 //! mean that nothing exists. Each namespace is listed separately, and an object waits only for the
 //! namespaces that it needs. So one namespace that cannot be listed does not stop the others.
+//!
+//! The watches record their lists here, and a worker asks [`Lists::is_listed`] before it starts a
+//! handler. Each time here is a [`LocalSeq`], a counter that orders the moments of this process.
 
 use std::{
     collections::HashMap,
@@ -34,7 +37,7 @@ struct State {
     /// When the resource's CRD was last found missing. That counts as an empty list of every
     /// namespace, until a real list succeeds.
     missing: Option<LocalSeq>,
-    /// By the namespace that they wait for, or [`ALL`].
+    /// The objects that wait for a list, by the namespace that they wait for, or [`ALL`].
     waiting: HashMap<String, Waiters>,
 }
 
@@ -124,7 +127,8 @@ impl Lists {
         false
     }
 
-    /// Says which namespaces are watched from now on. Those that stay keep their last list.
+    /// Says which namespaces are watched from now on. `None` stands for all namespaces. A namespace
+    /// that was watched before keeps the time of its last list.
     pub(crate) fn set_namespaces(&self, namespaces: &[Option<&str>], queue: &Queue) {
         self.change(ALL, queue, |state| {
             let mut by_namespace = HashMap::new();
@@ -165,7 +169,7 @@ impl Lists {
     }
 
     /// Applies a change that concerns the namespace `changed`, or [`ALL`]. Then queues the entries
-    /// whose wait may be over. An entry that must wait longer asks again in its pass.
+    /// whose wait may be over. An entry that must wait longer asks again when it gets a worker.
     fn change(&self, changed: &str, queue: &Queue, apply: impl FnOnce(&mut State)) {
         let mut state = self.0.write();
         apply(&mut state);
@@ -178,7 +182,8 @@ impl Lists {
                 namespace => changed == ALL || changed == namespace,
             })
             .collect();
-        // A worker takes this lock under an entry's lock, so no entry may be locked under it.
+        // Unlock before waking, which locks each entry. A worker takes the two locks in the
+        // opposite order, so holding both here could deadlock.
         drop(state);
         for (_, waiters) in woken {
             for entry in waiters.values().filter_map(Weak::upgrade) {

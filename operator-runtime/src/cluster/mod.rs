@@ -2,7 +2,8 @@
 //!
 //! The watches, the workers, the election and the handlers' extractors share one `Cluster`, and
 //! reach each other only through it: a watch fills a store and queues an object, and a worker takes
-//! that object. It has no handler's code and starts no task, so every layer above can import it.
+//! that object. A `Cluster` holds no handler's code and starts no task, so all of those modules can
+//! import it.
 
 mod lists;
 mod recorder;
@@ -57,9 +58,9 @@ pub(crate) struct Cluster {
     pub(crate) ownership: Ownership,
     /// Whether each watch works.
     pub(crate) health: Arc<Health>,
-    /// The operator's user name, once the API server has told us.
+    /// The user name under which the API server knows the operator, once the server has told us.
     pub(crate) known_as: watch::Sender<Option<String>>,
-    /// Cancelled at shutdown: no new handler starts, and running ones have their `Stop` set.
+    /// Cancelled at shutdown: no new handler starts, and running handlers have their `Stop` set.
     pub(crate) stopping: CancellationToken,
     /// We have warned that objects carry kopf's annotations.
     pub(crate) kopf_noticed: AtomicBool,
@@ -93,12 +94,13 @@ impl Cluster {
         }
     }
 
-    /// The watch that serves a resource's handlers and its `Children`.
+    /// The main watch of a resource, which has whole objects and serves the resource's handlers and
+    /// `Children`.
     pub(crate) fn resource(&self, id: &ResourceId) -> Option<&Resource> {
         self.view(id, View::Whole)
     }
 
-    /// The watch of a resource that serves `view`, if there is such a watch.
+    /// The resource's watch for the purpose `view`, if there is such a watch.
     pub(crate) fn view(&self, id: &ResourceId, view: View) -> Option<&Resource> {
         self.resources.iter().find(|resource| resource.view == view && resource.id == *id)
     }
@@ -115,8 +117,9 @@ impl Cluster {
 
     /// The entry of the parent of `child`, which is an object of the resource `kind`.
     ///
-    /// The parent is the child's controller. A child in another namespace cannot have an owner
-    /// reference, so for a child with no controller, the parent is named in its [`Mark`].
+    /// The parent is the owner that has `controller: true`. A child in another namespace cannot
+    /// have an owner reference, so for a child with no controller, the parent is named in the
+    /// child's [`Mark`], an annotation that the operator writes.
     pub(crate) fn parent_of(&self, kind: &Resource, child: &Object) -> Option<Arc<StoreEntry>> {
         let mut parent_kinds = kind.parents.iter().filter_map(|id| self.resource(id));
         let Some(controller) = children::controller(child) else {

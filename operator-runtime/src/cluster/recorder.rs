@@ -1,8 +1,9 @@
 //! Posts Kubernetes Events in the background, so that posting never delays or fails a handler.
 //!
 //! Core's [`Correlator`] decides what to send and when: it builds each Event, counts repeats into
-//! one Event, and limits the rate. This file is the task that sends them. An Event that cannot be
-//! posted is dropped and counted, and never retried.
+//! one Event, and limits the rate. This file is the task that sends the Events. A [`Note`] is an
+//! Event as its caller describes it, and a [`Post`] is an Event that is ready to be sent. An Event
+//! that cannot be posted is dropped and counted, and never retried.
 
 use std::{
     collections::HashSet,
@@ -31,7 +32,8 @@ pub(crate) struct EventRecorder {
     arrived: Notify,
     /// How many Events were over the rate limit, or failed to post.
     dropped: AtomicU64,
-    /// Some Event may be due or on its way. It changes only under the lock of `correlator`.
+    /// Some Event may be due, or is being sent. The testkit waits until this is `false`. It changes
+    /// only under the lock of `correlator`.
     busy: AtomicBool,
 }
 
@@ -66,14 +68,15 @@ impl EventRecorder {
         self.dropped.load(Ordering::Relaxed)
     }
 
-    /// Whether every Event has been posted, apart from those that wait for their time.
+    /// Whether every Event has been posted, apart from those that the correlator holds back until
+    /// later.
     #[cfg(feature = "testkit")]
     pub(crate) fn is_idle(&self) -> bool {
         !self.busy.load(Ordering::SeqCst)
     }
 
-    /// The task that posts Events in the name of `operator`. After `closing` is cancelled, it sends
-    /// repeats without their wait, and returns when nothing is left.
+    /// The task that posts Events in the name of `operator`. After `closing` is cancelled, the task
+    /// sends the repeated Events that it was holding back, and returns when nothing is left.
     pub(crate) async fn run(&self, api: &Api, operator: &str, closing: &CancellationToken) {
         let mut warned_of = HashSet::new();
         loop {
@@ -94,7 +97,8 @@ impl EventRecorder {
         }
     }
 
-    /// The Event to send now. The error says when the next is due, and is `None` if none waits.
+    /// `Ok` has the Event to send now. `Err` means that no Event is due, and has the time at which
+    /// the next is due, or `None` if no Event waits.
     fn next_post(&self, operator: &str, is_closing: bool) -> Result<Post, Option<Time>> {
         let mut correlator = self.correlator.lock();
         let next = correlator.next(operator, clock::now(), is_closing);

@@ -27,7 +27,8 @@ use crate::store::{
     namespace_in,
 };
 
-/// A [`ResourceSpec`], whose fields and methods it has through `Deref`, and the live state for it.
+/// One watch of a resource, and all that the watch has learned. It derefs to its [`ResourceSpec`],
+/// which says why the resource is watched and never changes.
 pub(crate) struct Resource {
     spec: ResourceSpec,
     /// What lists and watches ask the server for.
@@ -37,13 +38,15 @@ pub(crate) struct Resource {
     pub(crate) references: Arc<References>,
     /// The changes that another watch of the same kind has seen before this watch.
     pub(crate) early_wakes: EarlyWakes,
-    /// By `HandlerIndex`; `None` for a handler with no `concurrency` and no `rate`.
+    /// The limiter of each handler, by `HandlerIndex`; `None` for a handler with no `concurrency`
+    /// and no `rate`.
     pub(crate) limiters: Vec<Option<Arc<Limiter>>>,
     served: RwLock<Option<Arc<Served>>>,
+    /// When each namespace was last listed.
     pub(crate) lists: Lists,
     /// Discovery did not name the resource, and no list of it has succeeded since.
     is_missing: AtomicBool,
-    /// Used only if its objects are some parents' children.
+    /// Used only if handlers make children of this kind.
     pub(crate) children: ChildKindState,
 }
 
@@ -96,7 +99,9 @@ impl Resource {
     }
 
     /// An object's JSON as the store keeps it: with `apiVersion` and `kind`, and without
-    /// `managedFields`, of which an object with handlers keeps a [summary](writers). For a watch of metadata only, all else is left out too.
+    /// `managedFields`. If the resource has handlers, a short [summary](writers) takes the place of
+    /// `managedFields`. If the watch is for metadata only, the spec and the status are left out
+    /// too.
     pub(crate) fn compact(&self, object: &RawObject<'_>) -> Vec<u8> {
         let without_body;
         let object = if self.selection.metadata_only {
@@ -124,7 +129,8 @@ impl Resource {
         }
     }
 
-    /// The object with the store key `key`, as a trigger names it.
+    /// The kind, namespace and name of the object with the store key `key`, for messages and for
+    /// telling a handler what woke it.
     pub(crate) fn related(&self, key: &str) -> Related {
         Related::new(&self.kind(), namespace_in(key), name_in(key))
     }
@@ -147,8 +153,8 @@ impl Resource {
         }
     }
 
-    /// What `child` says about its parent and its writers; `None` if it has no parent. `raw` is the
-    /// same object as the server sent it, with its `managedFields`.
+    /// What `child` says about its parent and its field managers; `None` if it has no parent. `raw`
+    /// is the same object as the server sent it, with its `managedFields`.
     pub(crate) fn child_meta(&self, child: &Object, raw: &RawObject<'_>) -> Option<ChildMeta> {
         let operator = &self.rules.operator;
         let parent = ParentLink::of(child, operator)?;
@@ -175,7 +181,8 @@ impl Resource {
     }
 
     /// Whether the resource's CRD is known not to be installed. A resource that is served in
-    /// another version is missing too, but it has not synced.
+    /// another version is also missing from discovery, but never counts as synced, so the answer
+    /// for it is `false`.
     pub(crate) fn is_absent(&self) -> bool {
         self.is_missing.load(Ordering::SeqCst) && self.has_synced()
     }

@@ -3,6 +3,9 @@
 //! A scope that is given as plain names, or as all namespaces, is fixed. A scope that is given as a
 //! pattern or a selector follows a watch on Namespaces, so namespaces enter and leave it while the
 //! operator runs. Cluster-scoped objects are always in the scope.
+//!
+//! [`Cluster::is_ready_for`] is here too, since which lists an object must wait for depends on the
+//! scope.
 
 use std::sync::Arc;
 
@@ -32,14 +35,15 @@ impl Cluster {
         self.namespaces.subscribe()
     }
 
-    /// `namespace` is `None` for a cluster-scoped object.
+    /// Whether the operator works in `namespace`, which is `None` for a cluster-scoped object.
     pub(crate) fn is_in_scope(&self, namespace: Option<&str>) -> bool {
         namespace.is_none()
             || self.namespaces.borrow().as_ref().is_some_and(|scope| scope.contains(namespace))
     }
 
-    /// The error for a handler that reaches into a namespace outside the scope. With a fixed scope
-    /// the error is permanent. Otherwise the namespace may yet enter, so the handler is retried.
+    /// Fails if a handler reads or writes in a namespace outside the scope. With a fixed scope the
+    /// error is permanent. Otherwise the namespace may enter the scope later, so the handler is
+    /// retried.
     pub(crate) fn require_in_scope(&self, namespace: Option<&str>) -> Result<()> {
         let Some(name) = namespace else { return Ok(()) };
         if self.is_in_scope(namespace) {
@@ -67,10 +71,10 @@ impl Cluster {
                 if *old_scope == new_scope {
                     return false;
                 }
-                for namespace in missing_from(old_scope, &new_scope) {
+                for namespace in difference(&new_scope, old_scope) {
                     tracing::info!(namespace, "a namespace has entered the scope");
                 }
-                for namespace in missing_from(&new_scope, old_scope) {
+                for namespace in difference(old_scope, &new_scope) {
                     tracing::info!(namespace, "a namespace has left the scope");
                 }
             }
@@ -82,21 +86,24 @@ impl Cluster {
         });
     }
 
-    /// Whether all that the object's handlers read has been listed. If not, the object is queued
-    /// when it has been.
+    /// Whether every resource that the object's handlers read has been listed. If not, the object
+    /// is queued again when the missing list is complete.
     pub(crate) fn is_ready_for(&self, entry: &Arc<StoreEntry>, lease: &HeldLease) -> bool {
         let resource = &self.resources[entry.resource];
         let namespace = entry.namespace();
-        // Caches and indexes can be read in every namespace.
-        if !self.are_listed(&resource.read, None, None, entry) {
+        // A handler can read its caches and indexes in any namespace, so it needs all their lists.
+        let all_namespaces = None;
+        let at_any_time = None;
+        if !self.are_listed(&resource.read, all_namespaces, at_any_time, entry) {
             return false;
         }
         // A namespace outside the scope will never be listed.
         if !self.is_in_scope(namespace) {
             return true;
         }
-        // Children must have been listed under `lease`, to show all that its previous holder made.
-        self.are_listed(&resource.watched, namespace, None, entry)
+        // The list of children must be newer than `lease`. An older list could lack children that
+        // the Lease's previous holder made.
+        self.are_listed(&resource.watched, namespace, at_any_time, entry)
             && self.are_listed(&resource.child_kinds, namespace, Some(lease.acquired), entry)
     }
 
@@ -113,10 +120,10 @@ impl Cluster {
     }
 }
 
-/// The namespaces that `scope` lacks and `other` has.
-fn missing_from<'a>(scope: &Namespaces, other: &'a Namespaces) -> Vec<Option<&'a str>> {
+/// The namespaces that are in `scope` and not in `other`.
+fn difference<'a>(scope: &'a Namespaces, other: &Namespaces) -> Vec<Option<&'a str>> {
     let namespaced = true;
-    let mut names = other.to_list(namespaced);
-    names.retain(|name| !scope.contains(*name));
+    let mut names = scope.to_list(namespaced);
+    names.retain(|name| !other.contains(*name));
     names
 }

@@ -1,9 +1,13 @@
 //! Why a resource is watched, and so which of its objects the operator needs.
 //!
 //! A resource is watched because it has handlers or indexes, because a handler reads it, or because
-//! handlers make children of its kind. A [`ResourceSpec`] sums those reasons up. From them follow
-//! two filters: the selectors that the API server is sent, and which of the objects that it then
-//! sends are stored. Neither may hide an object that some handler needs.
+//! handlers make children of its kind. The registry sums those reasons up in a [`ResourceSpec`] at
+//! start-up. The watch gets two filters from the spec, and neither may hide an object that some
+//! handler needs:
+//!
+//! - [`ResourceSpec::server_selection`] gives the selectors that are sent to the API server.
+//! - [`ResourceSpec::is_relevant`] and [`ResourceSpec::is_needed`] say which of the objects that
+//!   arrive are stored.
 
 use std::{cell::LazyCell, collections::BTreeSet};
 
@@ -60,13 +64,14 @@ pub(crate) struct ResourceSpec {
     /// The watch's name in the log, on `/readyz` and in metrics. A second watch of a resource has
     /// its view in the name.
     pub(crate) label: String,
-    /// The selection that the view itself asks for, before the handlers' selectors are considered.
-    pub(crate) given: Selection,
-    /// The resource's handlers, as the planner sees them.
+    /// What the view itself asks the server for, such as the selectors of `Operator::cache`.
+    /// [`server_selection`](Self::server_selection) may narrow this by the handlers' selectors.
+    pub(crate) view_selection: Selection,
+    /// The resource's handlers and their options, in the form in which core decides what to run.
     pub(crate) rules: Rules,
     /// The filters of the resource's `on::index` functions.
     pub(crate) index_filters: Vec<Filter>,
-    /// Resources that this resource's handlers can read in every namespace.
+    /// Resources that this resource's handlers read through a `Cache` or an `Index`.
     pub(crate) read: Vec<ResourceIndex>,
     /// Resources that this resource's reconcilers have a `watches(..)` on.
     pub(crate) watched: Vec<ResourceIndex>,
@@ -77,8 +82,8 @@ pub(crate) struct ResourceSpec {
     pub(crate) caches: Vec<CacheKey>,
     /// The resources whose handlers make children of this kind.
     pub(crate) parents: Vec<ResourceId>,
-    /// An object that such a parent controls is its child, even without the operator's label and
-    /// annotation.
+    /// An object whose controller is of a kind in `parents` counts as a child, even without the
+    /// operator's label and annotation.
     pub(crate) adopts_children: bool,
     /// The operator works even if the resource is not installed.
     pub(crate) optional: bool,
@@ -94,7 +99,7 @@ impl ResourceSpec {
         self.rules.handlers.iter().any(|handler| is_kind(&handler.kind))
     }
 
-    /// Whether workers make passes over the resource's objects.
+    /// Whether the resource has handlers, so that workers take its objects.
     pub(crate) fn is_handled(&self) -> bool {
         !self.rules.handlers.is_empty()
     }
@@ -117,13 +122,13 @@ impl ResourceSpec {
 
     /// The narrowest selectors that hide no object that we need.
     pub(crate) fn server_selection(&self) -> Selection {
-        let mut selection = self.given.clone();
+        let mut selection = self.view_selection.clone();
         if self.is_cached() || self.rules.follows_unmatched_objects() {
             return selection;
         }
         if self.is_child_kind() {
-            // A selector cannot say "children, or what a handler selects". So it is narrowed only
-            // if labelled children are all that we need.
+            // A selector cannot say "children, or what a handler selects". So the watch selects by
+            // the children's label only if no other object is needed.
             let has_filters = self.filters().next().is_some();
             if !has_filters && !self.adopts_children {
                 selection.labels = self.rules.operator.parent_label().into();
@@ -153,7 +158,8 @@ impl ResourceSpec {
         selectors.remove("");
         let collection = self.id.collection_path(namespace);
         for fields in selectors {
-            // With a name, the server looks up one object and scans nothing.
+            // The made-up name makes the request cheap: the server validates the selector, looks up
+            // one object, and scans nothing.
             let probe = Selection::by_fields(format!("metadata.name=none,{fields}"));
             match api.page(&probe.url(&collection, &[("limit", "1")])).await {
                 Ok(_) => {}
@@ -167,7 +173,11 @@ impl ResourceSpec {
     }
 
     fn explain_unsupported(&self, fields: &str, failure: &Failure) -> String {
-        let place = if self.given.fields == fields { "`.cache()`" } else { "a handler's `fields`" };
+        let place = if self.view_selection.fields == fields {
+            "`.cache()`"
+        } else {
+            "a handler's `fields`"
+        };
         let other_fix =
             if self.rules.is_custom { ", or list it in the CRD's `selectableFields`" } else { "" };
         format!(
@@ -195,14 +205,17 @@ impl ResourceSpec {
         if is_selected || self.may_be_child(object) {
             return true;
         }
-        // An object that no longer matches may still have our finalizer or our record on it.
+        // An object that no longer matches may still have our finalizer, or the annotation with our
+        // handlers' progress.
         let operator = &self.rules.operator;
         self.is_handled()
             && (object.has_finalizer(operator.finalizer())
                 || annotations.get(operator.record()).is_some())
     }
 
-    /// Whether this replica needs a relevant object, given its shard and its parent's shard.
+    /// Whether this replica must store an object that [`is_relevant`](Self::is_relevant). With
+    /// `--shards`, a replica handles only some of the objects, and needs only those and their
+    /// children.
     pub(crate) fn is_needed(
         &self,
         ownership: &Ownership,
@@ -218,12 +231,13 @@ impl ResourceSpec {
         }
         let Some(parent) = parent else { return false };
         // A child with no controller is linked to its parent by name. A new parent of that name may
-        // take it back, and that parent can be in any shard.
+        // adopt the child, and that parent can be in any shard.
         parent.name.is_some() || ownership.covers(&parent.uid)
     }
 
     /// A quick test of whether an object has the label or the annotation that the operator puts on
-    /// its children, or could be adopted. [`child_meta`](Self::child_meta) has the real answer.
+    /// its children, or could be adopted. Only `Resource::child_meta`, which parses the object,
+    /// knows for sure.
     pub(crate) fn may_be_child(&self, object: &RawObject<'_>) -> bool {
         if !self.is_child_kind() {
             return false;

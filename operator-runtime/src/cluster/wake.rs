@@ -2,6 +2,7 @@
 //!
 //! Say a Secret that a handler has read is edited. The watch on Secrets leaves a *trigger*, which
 //! names the handler and the reason, in the inbox of the handler's object, and queues that object.
+//! The *inbox* holds the messages that a worker reads when it next takes the object.
 
 use std::sync::Arc;
 
@@ -40,7 +41,7 @@ impl Cluster {
     }
 
     /// Lets `leave_message` write into the object's inbox, and queues the object. This does nothing
-    /// for an object that has had no pass yet, since its handlers will run anyway.
+    /// for an object that no worker has taken yet, since its handlers will run anyway.
     pub(crate) fn wake_with(
         &self,
         entry: &Arc<StoreEntry>,

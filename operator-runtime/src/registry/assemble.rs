@@ -81,7 +81,7 @@ impl Registry {
             optional: config.optional.contains(&id),
             id,
             view,
-            given: selection,
+            view_selection: selection,
             caches,
             index_filters: indexers.iter().map(|indexer| indexer.handler.filter.clone()).collect(),
             adopts_children: config.adopt_children,
