@@ -1,7 +1,8 @@
 //! The part of a call that is about an admission request.
 //!
 //! An `on::validate` or `on::mutate` handler is called for an object that is not stored yet. So its
-//! extractors read from the request, and not from the store.
+//! extractors read from the request, and not from the store. The webhook server builds an
+//! [`Admission`] from each request.
 
 use std::{collections::BTreeMap, sync::Arc};
 

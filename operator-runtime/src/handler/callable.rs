@@ -23,11 +23,13 @@ use crate::error::short_name;
 pub struct Returned {
     /// The result as JSON for the status, or why it does not serialize.
     pub(crate) json: Option<serde_json::Result<Value>>,
-    /// Where the result holds enums. A variant replaces the stored one, and is not merged with it.
+    /// The places in the result that hold an enum, which JSON does not show. In the status, a new
+    /// variant replaces the stored variant, and is not merged with it.
     pub(crate) variants: Vec<Variant>,
     /// When a reconciler wants to run again.
     pub(crate) requeue: Option<Duration>,
-    /// A result that stays in memory, such as a state, credentials or an index's pairs.
+    /// A result that is not for the status: the value for a `State<T>`, the credentials of
+    /// `on::login`, or the pairs of `on::index`.
     pub(crate) value: Option<Box<dyn Any + Send + Sync>>,
 }
 
@@ -41,8 +43,9 @@ pub struct Callable {
     pub(crate) provides: Option<(TypeId, String)>,
 }
 
-/// A [`Returned`] that remembers the type `T` of the state in it, or `()` if it holds no state.
-/// [`callable`] thus learns what an `on::startup` handler provides without calling the handler.
+/// A handler's return value after the generated code has read it (see `registry/returns.rs`). `T`
+/// is the type of the value that the handler provides for `State<T>`, or `()` if there is none.
+/// From `T`, [`callable`] learns what an `on::startup` handler provides without calling it.
 pub struct Read<T = ()>(pub(crate) Returned, PhantomData<fn() -> T>);
 
 impl<T> From<Returned> for Read<T> {

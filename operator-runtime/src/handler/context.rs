@@ -1,4 +1,5 @@
-//! Everything that the extractors of one call are built from.
+//! Everything that the *extractors* of one handler call are built from. An extractor is a handler's
+//! parameter after the object, such as `Events` or `Children<Secret>`.
 //!
 //! A call is about a stored object ([`ObjectScope`]), about an admission request ([`Admission`]),
 //! or about no object, as an `on::startup` handler is. An extractor may outlive its call, for
@@ -31,7 +32,8 @@ use crate::{
     },
 };
 
-/// Lets the testkit observe each call that has ended, with its fault if it had one.
+/// Lets the testkit observe each call that has ended, with its error, panic or timeout if it had
+/// one.
 pub(crate) type CallHook = Arc<dyn Fn(&Context, Option<&Fault>) + Send + Sync>;
 
 /// What a running operator gives to every handler call.
@@ -49,7 +51,7 @@ pub struct Context(pub(crate) Arc<Call>);
 /// The contents of a [`Context`], which can still be changed before the call begins.
 #[derive(Clone)]
 pub(crate) struct Call {
-    /// `None` while logging in.
+    /// `None` for `on::login`, which runs before there is a client.
     pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) states: States,
     pub(crate) on_call: Option<CallHook>,
@@ -57,7 +59,7 @@ pub(crate) struct Call {
     pub(crate) key: Arc<str>,
     /// The labels of the handler's metrics.
     pub(crate) labels: Arc<HandlerLabels>,
-    /// What the planner says about this attempt: its cause, its time limit, its finished steps.
+    /// What is known about this attempt: why the handler runs, its time limit, its finished steps.
     pub(crate) run: Run,
     /// The token behind the `Stop` extractor.
     pub(crate) stop: CancellationToken,
@@ -67,6 +69,7 @@ pub(crate) struct Call {
     pub(crate) scope: Option<ObjectScope>,
     /// Set if the call is about an admission request.
     pub(crate) admission: Option<Arc<Admission>>,
+    /// The kinds that the handler can read, and which of their fields are secret.
     pub(crate) readable: Arc<Readable>,
     /// Made on first use, since most calls meet no secret and have no text to scrub.
     pub(crate) secrets: OnceLock<Arc<Secrets>>,
@@ -76,8 +79,8 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    /// The secret values that the call has come by. The first use reads `scope`, so `scope` must be
-    /// set before then.
+    /// The secret values that the handler may have seen. The first use reads `scope`, so `scope`
+    /// must be set before then.
     pub(crate) fn secrets(&self) -> &Arc<Secrets> {
         match &self.admission {
             Some(admission) => &admission.secrets,
@@ -92,16 +95,19 @@ impl Call {
         Secrets::of_stored_object(cluster, &scope.entry, &scope.object, earlier)
     }
 
-    /// `patches` for the planner, with the members of the status that hold a secret value.
+    /// Pairs `patches` with the names of the status members in them that hold a secret value.
+    ///
+    /// If the server does not store a handler's result in the status, the result may be saved in
+    /// the record, the operator's annotation on the object. Secret members must stay out of there.
     pub(crate) fn changes(&self, patches: Vec<Patch>) -> Changes {
-        let mut secret_members = Vec::new();
-        // The planner needs to know only for a result that may have to wait in the record.
-        if matches!(
+        let is_never_recorded = matches!(
             self.run.cause,
             Cause::Reconcile | Cause::Timer | Cause::Daemon | Cause::Event(_)
-        ) {
+        );
+        if is_never_recorded {
             return patches.into();
         }
+        let mut secret_members = Vec::new();
         for patch in &patches {
             for (member, value) in patch.status_members() {
                 if self.secrets().are_in(&value.to_string()) {
@@ -112,7 +118,8 @@ impl Call {
         Changes { patches, secret_members }
     }
 
-    /// Takes what the handler has put into its `Edit`, with its conditions scrubbed.
+    /// Takes what the handler has put into its `Edit`, with secret values removed from the
+    /// conditions.
     pub(crate) fn take_edits(&self) -> Vec<Patch> {
         let Some(scope) = &self.scope else { return Vec::new() };
         let mut edits = scope.edit.take();
@@ -143,9 +150,11 @@ pub(crate) struct ObjectScope {
     pub(crate) parent_state: Option<Arc<Mutex<ParentState>>>,
     /// The handler got the object without some members of its status, which do not decode.
     pub(crate) is_partial: bool,
-    /// What the handler's reads have left out. `None` if it has no `Children`.
+    /// The objects that the handler's reads have left out, such as those that do not decode. `None`
+    /// if the handler has no `Children`.
     pub(crate) omissions: Option<Arc<Omissions>>,
-    /// The channel for checkpoint requests to the object's worker. `None` for a daemon.
+    /// The channel on which the handler asks the object's worker to store a [`Checkpoint`]. `None`
+    /// for a daemon, which has no worker of its own.
     pub(crate) checkpoints: Option<mpsc::Sender<CheckpointRequest>>,
     /// The secret values of the object's earlier calls. `None` if the handler cannot carry a value
     /// from one call to the next.
@@ -168,7 +177,8 @@ pub(crate) struct RunDependencies {
 pub(crate) enum Checkpoint {
     /// A finished step's id and result.
     Step(String, Value),
-    /// Something about the handler's children, such as where one is about to be created.
+    /// Something about the handler's children, such as the namespace in which a child is about to
+    /// be created.
     Children(ChildRecordChange),
     /// What the handler has put into its `Edit` so far.
     Commit,
@@ -178,7 +188,7 @@ pub(crate) enum Checkpoint {
 pub(crate) type CheckpointRequest = (Checkpoint, oneshot::Sender<Result<()>>);
 
 impl Context {
-    /// The object as JSON; `None` for a function that runs for the process.
+    /// The object as JSON; `None` for a function that has no object, such as `on::startup`.
     pub fn object(&self) -> Option<&Value> {
         self.subject().map(Object::value)
     }
@@ -214,14 +224,15 @@ impl Context {
         self.0.secrets()
     }
 
-    /// Notes an object that the handler is handed, or hands over, if its kind has secret fields.
+    /// Notes an object that the handler reads or writes, so that its secret values are removed from
+    /// the call's messages. `secrecy` names the secret fields of the object's kind.
     pub(crate) fn note_secrets(&self, secrecy: &Secrecy, json: &[u8]) {
         if !secrecy.is_empty() {
             self.secrets().note(secrecy, json);
         }
     }
 
-    /// Has a worker write `checkpoint` into the object's record, and waits until it is stored.
+    /// Has a worker write `checkpoint` to the object, and waits until it is stored.
     pub(crate) async fn checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {
         const HANDLER_HAS_ENDED: &str = "the object can be written only while the handler runs";
         let (scope, _) = self.scope()?;
@@ -251,8 +262,8 @@ impl Context {
         answer.await.context(HANDLER_HAS_ENDED)?
     }
 
-    /// Where a read from memory notes what it has left out, if the handler has `Children`. It is
-    /// weak, since a `Cache` that is stored in a `State` outlives its call.
+    /// Where a read from memory notes what it has left out, if the handler has `Children`. The
+    /// pointer is weak, since a `Cache` that is stored in a `State` outlives its call.
     pub(crate) fn omissions(&self) -> Weak<Omissions> {
         let omissions = self.0.scope.as_ref().and_then(|scope| scope.omissions.as_ref());
         omissions.map(Arc::downgrade).unwrap_or_default()
@@ -279,8 +290,8 @@ impl From<Call> for Context {
     }
 }
 
-/// The error for a user's extractor that builds `extractor` in its `extract`, but does not call
-/// that extractor's `declare` in its own.
+/// The error for a user's own extractor that is built from `extractor`, but whose `declare` does
+/// not call the `declare` of `extractor`.
 pub(crate) fn undeclared(extractor: &str) -> anyhow::Error {
     crate::Permanent::new(format!(
         "`{extractor}` was not declared; call its `declare` from your extractor's"

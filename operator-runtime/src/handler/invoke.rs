@@ -1,7 +1,7 @@
 //! Calls a user's function. An error, a panic and a timeout all become a [`Fault`].
 //!
 //! Nothing that the function does takes the operator down, and a fault's text holds no secret
-//! value. The planner decides from the fault's [`FaultKind`] whether and when to try again.
+//! value. Core's planner decides from the fault's [`FaultKind`] whether and when to try again.
 
 use std::{
     convert::Infallible,
@@ -32,12 +32,15 @@ const SLOW: Duration = Duration::from_secs(30);
 
 /// Calls `function` within the time limit of the call, and counts the call in the metrics.
 pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Returned, Fault> {
-    invoke_keeping(function, context, &mut None).await
+    invoke_keeping_result(function, context, &mut None).await
 }
 
-/// Like [`invoke`]. If the function has returned a value and the call fails all the same, because of
-/// a misuse, that value is left in `despite_misuse`.
-pub(crate) async fn invoke_keeping(
+/// Like [`invoke`], but does not lose the function's result after a *misuse*.
+///
+/// A misuse is bad input to a method that cannot return an error, such as a malformed path for
+/// `Diff::get`. It fails the call even if the function returns `Ok`. A create handler may still
+/// have returned the id of something that it made, so that value is put into `despite_misuse`.
+pub(crate) async fn invoke_keeping_result(
     function: &Callable,
     context: &Context,
     despite_misuse: &mut Option<Returned>,
@@ -71,6 +74,7 @@ fn outcome_label(fault: Option<&Fault>) -> &'static str {
     }
 }
 
+/// Logs a warning after [`SLOW`], and again at growing intervals, until the future is dropped.
 async fn warn_while_slow(context: &Context) -> Infallible {
     let began = tokio::time::Instant::now();
     let mut running_for = SLOW;
@@ -85,7 +89,8 @@ async fn warn_while_slow(context: &Context) -> Infallible {
     }
 }
 
-/// The fault that this returns may still hold secret values.
+/// Runs the function until it returns, panics or reaches its time limit. The fault that this
+/// returns may still hold secret values.
 async fn call(
     function: &Callable,
     context: &Context,
@@ -119,7 +124,7 @@ async fn call(
             let error = Isolated::new(error);
             match panic::catch(|| fault_of(&error)) {
                 Ok(fault) => Err(fault),
-                // `panic` reads "panicked: ..".
+                // The text of `panic` begins with "panicked:", which completes the sentence.
                 Err(panic) => Err(plain_fault(format!("its error's `Display` {panic}"))),
             }
         }
@@ -131,7 +136,8 @@ fn plain_fault(message: String) -> Fault {
     Fault { kind: FaultKind::Plain, reason: None, message }
 }
 
-/// The message is cut only after it was scrubbed, since half of a secret would not be recognised.
+/// Removes secret values from the fault, and then shortens its message. In the other order, the cut
+/// could leave half of a secret, which would not be recognised.
 fn without_secrets(mut fault: Fault, context: &Context) -> Fault {
     let secrets = context.secrets();
     fault.message = truncated(&secrets.scrub(&fault.message), MESSAGE_LIMIT);
@@ -154,8 +160,8 @@ fn api_failure(cause: &(dyn std::error::Error + 'static)) -> Option<Failure> {
     Failure::of(cause.downcast_ref::<kube::Error>()?)
 }
 
-/// Reads from an error what it says about trying again, and the reason that it gives for
-/// conditions.
+/// Turns a handler's error into a fault. A `Permanent`, `Waiting` or `Temporary` in the error's
+/// chain says when to try again, and may give a reason for the handler's condition.
 fn fault_of(error: &anyhow::Error) -> Fault {
     let (kind, reason) = if let Some(permanent) = find::<Permanent>(error) {
         (FaultKind::Permanent, permanent.reason.clone())
@@ -172,7 +178,8 @@ fn fault_of(error: &anyhow::Error) -> Fault {
 }
 
 fn kind_of_failure(failure: &Failure) -> FaultKind {
-    // The server would refuse the same request again.
+    // Admission has denied the request, or the namespace is terminating. The server would refuse
+    // the same request again.
     if failure.policy() == Policy::Hold {
         return FaultKind::Refused;
     }

@@ -1,9 +1,9 @@
 //! The boundary to user code: what a handler is given, how it is called, and what comes back.
 //!
-//! At start-up, each parameter of a handler says what it [`Needs`]. For each call, the caller fills
-//! in a [`Call`], from which the parameters are built ([`Extract`]). [`invoke()`] then runs the
-//! handler, and turns an error, a panic or a timeout into a fault. No text leaves a call before
-//! [`Secrets`] has removed the secret values from it.
+//! At start-up, each *extractor*, which is a handler's parameter after the object, says what it
+//! [`Needs`]. For each call, the caller fills in a [`Call`], from which the extractors are built
+//! ([`Extract`]). [`invoke()`] then runs the handler, and turns an error, a panic or a timeout into
+//! a fault. No text leaves a call before [`Secrets`] has removed the secret values from it.
 
 mod admission;
 #[doc(hidden)]
@@ -24,7 +24,7 @@ pub(crate) use self::{
         Call, CallHook, Checkpoint, CheckpointRequest, Env, ObjectScope, RunDependencies,
         undeclared,
     },
-    invoke::{invoke, invoke_keeping},
+    invoke::{invoke, invoke_keeping_result},
     needs::{ObjectExtractor, is_namespaced},
     omissions::Omissions,
     patches::PatchSink,

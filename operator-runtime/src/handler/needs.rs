@@ -1,4 +1,5 @@
-//! The [`Extract`] trait, and what extractors declare at start-up.
+//! The [`Extract`] trait, and what extractors declare at start-up. An *extractor* is a handler's
+//! parameter after the object, such as `Events` or `Children<Secret>`.
 //!
 //! From the [`Needs`] of all handlers, the operator works out which resources to watch and which
 //! RBAC rules to generate. It also refuses to start if a need cannot be met, so that a missing
@@ -42,10 +43,11 @@ use crate::{config::CacheKey, error::short_name};
             implement `Extract`"
 )]
 pub trait Extract: Sized {
-    /// Says at start-up what it needs. Call `declare` of each extractor that it is built from.
+    /// Says at start-up what the extractor needs. If it is built from other extractors, call the
+    /// `declare` of each.
     fn declare(_needs: &mut Needs) {}
 
-    /// Builds it for one call. An error counts as the handler's own.
+    /// Builds the extractor for one call. An error counts as an error of the handler.
     fn extract(context: &Context) -> anyhow::Result<Self>;
 }
 
@@ -67,7 +69,8 @@ pub struct Needs {
     /// Types that must equal the type of the handler's first parameter, such as the `K` of
     /// `Old<K>`.
     pub(crate) own_types: Vec<(TypeId, String)>,
-    /// How much of the last handled state the record must store, for `Diff` and `Old`.
+    /// How much of the object, as the handler last saw it, must be saved in the operator's
+    /// annotation for `Diff` and `Old`.
     pub(crate) previous: Previous,
     /// The extractors that make sense only in a call about an object.
     pub(crate) bound_to_object: Vec<ObjectExtractor>,
@@ -100,7 +103,8 @@ pub(crate) enum ObjectExtractor {
     Steps,
 }
 
-/// A type whose scope is not known at compile time counts as namespaced.
+/// Whether `K` is namespaced. A type that does not say so at compile time, such as `DynamicObject`,
+/// counts as namespaced.
 pub(crate) fn is_namespaced<K: kube::Resource + 'static>() -> bool {
     TypeId::of::<K::Scope>() != TypeId::of::<kube::core::ClusterResourceScope>()
 }

@@ -1,8 +1,9 @@
-//! What a call's reads have left out.
+//! Keeps `Children::sync` from pruning after a handler has read an incomplete set of objects.
 //!
 //! A handler lists a `Cache`, makes one child for each object, and calls `sync`. If one object no
-//! longer decodes, the list lacks it, and `sync` would prune its child. So each read from memory
-//! notes what it had to leave out, and `sync` prunes nothing while there is such a note.
+//! longer decodes, the list lacks it, and `sync` would prune its child. So `Cache`, `Index` and
+//! `Refs` note here what they had to leave out (an *omission*), and `sync` prunes nothing while
+//! there is such a note.
 
 use std::any::TypeId;
 
@@ -10,18 +11,19 @@ use parking_lot::Mutex;
 
 /// The omissions of one call of a handler that has `Children`.
 pub(crate) struct Omissions {
-    /// A daemon's call goes on for good, so its omissions must end when it has read anew.
+    /// A daemon is one endless call, so an omission cannot last until the end of the call. Once a
+    /// `sync` has reported the omission, the daemon's next read through that extractor clears it.
     is_daemon: bool,
-    /// At most one for each reader.
+    /// At most one omission for each type of extractor.
     noted: Mutex<Vec<Omission>>,
 }
 
 struct Omission {
     /// The type of the extractor, such as `Cache<Pod>`.
-    reader: TypeId,
+    extractor: TypeId,
     /// Names the object and the cause.
     description: String,
-    /// A `sync` has pruned nothing because of it.
+    /// A `sync` has already skipped its pruning because of this omission.
     is_reported: bool,
 }
 
@@ -30,24 +32,26 @@ impl Omissions {
         Self { is_daemon, noted: Mutex::default() }
     }
 
-    /// Notes a read through the extractor `R`, and what it has left out, if anything.
+    /// Notes a read through the extractor `R`. `left_out` describes an object that the read has
+    /// left out, and is `None` if the read was complete.
     pub(crate) fn note_read<R: 'static>(&self, left_out: Option<String>) {
         self.note(TypeId::of::<R>(), left_out);
     }
 
-    fn note(&self, reader: TypeId, left_out: Option<String>) {
+    fn note(&self, extractor: TypeId, left_out: Option<String>) {
         let mut noted = self.noted.lock();
         if self.is_daemon {
-            noted.retain(|omission| omission.reader != reader || !omission.is_reported);
+            noted.retain(|omission| omission.extractor != extractor || !omission.is_reported);
         }
         if let Some(description) = left_out
-            && noted.iter().all(|omission| omission.reader != reader)
+            && noted.iter().all(|omission| omission.extractor != extractor)
         {
-            noted.push(Omission { reader, description, is_reported: false });
+            noted.push(Omission { extractor, description, is_reported: false });
         }
     }
 
-    /// For `sync`: why the handler's view is partial; `None` if it is complete.
+    /// Describes the first omission, or returns `None` if every read was complete. `sync` calls
+    /// this before it prunes, so every omission then counts as reported.
     pub(crate) fn report(&self) -> Option<String> {
         let mut noted = self.noted.lock();
         for omission in noted.iter_mut() {

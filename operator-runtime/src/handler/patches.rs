@@ -1,7 +1,7 @@
 //! Where a handler's `Edit` puts its patches.
 //!
-//! An ordinary handler's patches are written together with its record, so they are collected. A
-//! daemon may never end, so each of its patches is passed on at once.
+//! An ordinary handler's patches are collected, and the worker writes them together with the
+//! handler's progress. A daemon may never end, so each of its patches is passed on at once.
 
 use operator_core::status::Patch;
 use parking_lot::Mutex;

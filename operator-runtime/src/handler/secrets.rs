@@ -1,4 +1,5 @@
-//! The secret values that one call of a handler may have come by.
+//! The secret values that one call of a handler may have seen: the data of Secrets, and the fields
+//! that a handler marks as `sensitive`. A [`Secrecy`] names those fields for one kind.
 //!
 //! A handler that has read a password may quote it in an error, an Event or a condition. So each
 //! extractor passes the objects that it hands out to [`Secrets::note`], and each text that leaves
@@ -26,10 +27,12 @@ use crate::{cluster::Cluster, plan_mode, store::StoreEntry};
 
 /// Once a [`Noted`] holds this much JSON, its oldest objects are forgotten.
 const MOST_NOTED_BYTES: usize = 32 << 20;
-/// The values for later calls are decoded at once, which is too slow for a whole `Cache`. So they
-/// are taken from only this much JSON of the objects that did not come through `Refs`.
+/// A handler can carry a value into a later call, as in a `Memo`, so values are remembered across
+/// calls. That needs each object to be decoded at once, which is too slow for a whole `Cache`. So
+/// only this many bytes of JSON are decoded for it. Objects from `Refs` are always decoded.
 const MOST_REMEMBERED_BYTES: usize = 256 << 10;
-/// Secrets also hold user names, ports and words like `true`. See [`Secrets::are_in`].
+/// A shorter value is likely a user name, a port or a word like `true`, which Secrets also hold.
+/// See [`Secrets::are_in`].
 const SHORTEST_LIKELY_SECRET: usize = 12;
 /// Stands in for a condition's reason that holds a secret value.
 const HIDDEN_REASON: &str = "Hidden";
@@ -93,14 +96,15 @@ impl OwnObject {
 struct Noted {
     /// The JSON of each object, list or watch event, with its kind's secret fields. Oldest first.
     bodies: VecDeque<(Secrecy, Box<[u8]>)>,
-    /// The fingerprints of `bodies`, so that reading an object again adds nothing.
+    /// A hash of each of `bodies`, so that reading an object again adds nothing.
     fingerprints: HashSet<u64>,
     /// The total length of `bodies`.
     bytes: usize,
 }
 
 impl Noted {
-    /// Returns whether `json` is new.
+    /// Keeps a copy of `json`. Returns `false` if the kind has no secret fields, or if the same
+    /// JSON was noted before.
     fn add(&mut self, secrecy: &Secrecy, json: &[u8]) -> bool {
         if secrecy.is_empty() || !self.fingerprints.insert(fingerprint(json)) {
             return false;
@@ -144,7 +148,7 @@ impl Secrets {
         Self { own: Some(own), earlier, ..Self::default() }
     }
 
-    /// Notes what the handler is handed, or hands over: an object, a list or a watch event.
+    /// Notes the JSON of an object, a list or a watch event that the handler reads or writes.
     pub(crate) fn note(&self, secrecy: &Secrecy, json: &[u8]) {
         let mut others = self.others.lock();
         let may_remember = others.bytes <= MOST_REMEMBERED_BYTES;
@@ -180,7 +184,7 @@ impl Secrets {
         }
     }
 
-    /// `text` without any secret value that the call may have come by.
+    /// `text` without any secret value that the call may have seen.
     pub(crate) fn scrub(&self, text: &str) -> String {
         if text.is_empty() {
             return String::new();
@@ -218,11 +222,14 @@ impl Secrets {
 
     /// Whether storing `text` on the call's object would give away the value of a secret field.
     ///
-    /// A wrong "yes" fails a step for good, so this is less eager than [`scrub`](Self::scrub).
-    /// Every value of the own object and of a `Refs` counts. But a handler that lists Secrets has
-    /// not chosen them, and one with the user name `admin` must not fail the step `create-admin`.
-    /// So a value of any other object counts only if it is long, and the own object does not show
-    /// it.
+    /// A wrong "yes" fails one of the handler's `Steps` for good, so this matches less than
+    /// [`scrub`](Self::scrub) does:
+    ///
+    /// - Every secret value of the call's own object counts, and of each object read through
+    ///   `Refs`.
+    /// - A value of any other object counts only if it is long, and the call's own object does not
+    ///   show it anyway. A handler that lists all Secrets may meet the user name `admin` in one of
+    ///   them, and that must not fail its step `create-admin`.
     pub(crate) fn are_in(&self, text: &str) -> bool {
         let mut is_found = false;
         self.for_own_and_referenced(|secrecy, object| {

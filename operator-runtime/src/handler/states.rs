@@ -1,6 +1,7 @@
 //! The values behind `State<T>`, of which there is one for each type.
 //!
-//! `Operator::state` and the `on::startup` handlers put them in, and every handler shares them.
+//! `Operator::state` and the `on::startup` handlers provide the values, and all handlers share
+//! them.
 
 use std::{
     any::{Any, TypeId},

@@ -1,4 +1,5 @@
-//! Warnings that an extractor gives about the object of a running call.
+//! Lets the SDK warn about an object while its handler runs, in the log and as an Event. For
+//! example, `Refs` warns when a delete handler waits for a Secret that no longer exists.
 
 use operator_core::{
     events::{Note, Subject},

@@ -19,7 +19,9 @@ use crate::{
     clock,
     cluster::{Cluster, Resource},
     extract::Context,
-    handler::{Call, ObjectScope, callable::Returned, invoke, invoke_keeping, triggered_span},
+    handler::{
+        Call, ObjectScope, callable::Returned, invoke, invoke_keeping_result, triggered_span,
+    },
     plan_mode,
     registry::Function,
 };
@@ -43,8 +45,9 @@ pub(super) async fn attempt(
     let finally = if run.cause == Cause::Finally { options.finally.as_ref() } else { None };
     let callable = finally.unwrap_or(&registration.call);
     let mut despite_misuse = None;
-    let returned =
-        invoke_keeping(callable, context, &mut despite_misuse).instrument(span.clone()).await;
+    let returned = invoke_keeping_result(callable, context, &mut despite_misuse)
+        .instrument(span.clone())
+        .await;
 
     let mut outcome = Outcome { ended: clock::now(), ..Outcome::default() };
     let mut patches = Vec::new();
