@@ -1,7 +1,7 @@
 //! The [`Attempt`] extractor: why a handler is called, and how often it has been tried.
 //!
-//! It is a copy of what the planner decided for the call, so only its clock moves while the handler
-//! runs.
+//! An `Attempt` is a snapshot from the start of the call. Only [`Attempt::now`] changes while the
+//! handler runs.
 
 use std::time::SystemTime;
 
@@ -110,7 +110,8 @@ impl Attempt {
         &self.trigger
     }
 
-    /// 1 for the first attempt. `Waiting` does not raise it, and a change of the input resets it.
+    /// 1 for the first attempt. `Waiting` does not raise it, and an edit that the handler reacts to
+    /// resets it.
     pub fn count(&self) -> u32 {
         self.count
     }
@@ -130,14 +131,14 @@ impl Attempt {
     }
 
     /// 24 hex digits that are the same for every attempt at one change, across restarts, and differ
-    /// for any other change, handler or object. A reconciler, or another handler that keeps no
-    /// record, gets a new key after a restart.
+    /// for any other change, handler or object. A handler whose progress is not stored on the
+    /// object, such as a reconciler, gets a new key after a restart.
     pub fn idempotency_key(&self) -> &str {
         &self.idempotency_key
     }
 
-    /// If the object was created with another object's record, as by a restore from a backup: the
-    /// UID of that other object.
+    /// The UID of the object that this object is a copy of, as after a restore from a backup. The
+    /// copy is recognised by the operator's annotation, which names the original's UID.
     pub fn copied_from(&self) -> Option<&str> {
         self.copied_from.as_deref()
     }

@@ -23,8 +23,8 @@ use crate::{
 };
 
 /// Every object of a kind, read from memory. It is complete before the handler runs, and shares its
-/// watch with all who need that kind. Objects that do not decode as `K` are left out, with a
-/// warning, and a `sync` after such a read prunes nothing.
+/// watch with every other handler that needs that kind. Objects that do not decode as `K` are left
+/// out, with a warning, and a `Children::sync` after such a read prunes nothing.
 ///
 /// [`Operator::cache`](crate::Operator::cache) narrows it, and `Cache<PartialObjectMeta<K>>` holds
 /// only metadata.
@@ -64,9 +64,11 @@ enum Source {
 struct Watched {
     cluster: Arc<Cluster>,
     index: ResourceIndex,
-    /// Is told of each object that is read, if the kind has secret fields. A cache that is stored
-    /// in a `State` outlives its call, and must not go on collecting Secrets.
+    /// Each object that is read is noted here, so that its secret values are removed from the
+    /// call's messages. The pointer is weak: a cache that is stored in a `State` outlives its call,
+    /// and must not go on collecting Secrets.
     secrets: Weak<Secrets>,
+    /// Each object that a read leaves out is noted here, so that `Children::sync` does not prune.
     omissions: Weak<Omissions>,
 }
 
@@ -75,7 +77,8 @@ impl Watched {
         &self.cluster.resources[self.index]
     }
 
-    /// Leaves out the objects that are gone, and those that do not decode.
+    /// Decodes the objects in `entries`. Leaves out those that are gone, and those that do not
+    /// decode.
     fn read<K: Decodable>(&self, entries: &[Arc<StoreEntry>]) -> Vec<K> {
         let mut objects = Vec::new();
         let mut left_out = None;
@@ -85,6 +88,8 @@ impl Watched {
             let secrecy = &self.resource().rules.secrecy;
             match self.secrets.upgrade() {
                 Some(secrets) => secrets.note(secrecy, &json),
+                // The call has ended, but the command `plan` must still hide the values in its
+                // output.
                 None => plan_mode::note_secrets(secrecy, &json),
             }
             match decode_with(&json, BadStatus::LeaveOut) {
@@ -101,8 +106,8 @@ impl Watched {
             }
         }
         if let Some(omissions) = self.omissions.upgrade() {
-            let object = left_out.map(|entry| self.resource().related(&entry.key));
-            omissions.note_read::<Cache<K>>(object.map(|name| format!("{name} does not decode")));
+            let name = left_out.map(|entry| self.resource().related(&entry.key));
+            omissions.note_read::<Cache<K>>(name.map(|name| format!("{name} does not decode")));
         }
         objects
     }
@@ -150,7 +155,7 @@ impl<K: Decodable> Cache<K> {
         self.select(Some(namespace))
     }
 
-    /// Whether the cluster has this kind. Ask it for a kind that is
+    /// Whether the cluster has this kind. This is useful for a kind that is
     /// [optional](crate::Operator::optional).
     pub fn is_served(&self) -> bool {
         match &self.source {
@@ -205,7 +210,7 @@ impl<K> Default for Cache<K> {
     }
 }
 
-/// For a unit test. `get` finds these in any namespace.
+/// For a unit test. `get` finds these objects in any namespace.
 impl<K: Resource + Serialize> FromIterator<K> for Cache<K> {
     fn from_iter<I: IntoIterator<Item = K>>(objects: I) -> Self {
         let mut objects: Vec<_> = objects.into_iter().filter_map(encode_for_test).collect();

@@ -1,7 +1,9 @@
 //! The `Client` that a handler takes.
 //!
-//! Each call gets a client of its own. The client counts the requests, and notes the secret values
-//! that pass through it, also from a task that the handler has spawned.
+//! Each call gets a kube `Client` of its own, which wraps the operator's client. The wrapper counts
+//! the requests for the metrics. It also notes the secret values in requests and replies, so that
+//! they can be removed from the call's errors and Events. That includes the requests of a task that
+//! the handler has spawned.
 
 use std::sync::{Arc, Weak};
 
@@ -31,8 +33,8 @@ struct CallClient {
     client: Client,
     metrics: Arc<Metrics>,
     readable: Arc<Readable>,
-    /// A client that is stored in a `State` outlives its call, and must not go on collecting
-    /// Secrets.
+    /// Where secret values are noted. The pointer is weak: a client that is stored in a `State`
+    /// outlives its call, and must not go on collecting Secrets.
     secrets: Weak<Secrets>,
 }
 
@@ -82,7 +84,8 @@ impl CallClient {
         reply
     }
 
-    /// Passes a watch on, and notes each event before the handler gets the end of that event.
+    /// Wraps the body of a watch. Each event's secret values are noted before the handler gets the
+    /// last chunk of that event.
     fn noting_events(self, secrecy: Secrecy, body: Body) -> ReplyBody {
         let mut lines = Lines::default();
         body.map_frame(move |frame| {

@@ -24,10 +24,10 @@ use crate::{
 
 /// What has changed since the handler last succeeded, field by field. A list counts as one field.
 ///
-/// With `field`, it covers that field alone. For `on::create`, everything is new. It is empty when
-/// a change was reverted before the handler got through it.
+/// With `field`, it covers that field alone. For `on::create`, everything is new. The diff is empty
+/// if a change was reverted before the handler had succeeded for that change.
 ///
-/// Outside a webhook, its old values are [no safer than the object](Old).
+/// Outside a webhook, anybody who may edit the object can forge the old values. See [`Old`].
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -42,8 +42,8 @@ use crate::{
 #[derive(Clone, Default)]
 pub struct Diff {
     changes: Vec<Change>,
-    /// The call that a bad path fails; `None` in a unit test. It is weak, since a `Diff` that is
-    /// stored in a `Memo` outlives its call.
+    /// The call to fail if the handler passes a malformed path; `None` in a unit test. The pointer
+    /// is weak, since a `Diff` that is stored in a `Memo` outlives its call.
     call: Option<Weak<Call>>,
 }
 
@@ -90,8 +90,8 @@ impl Diff {
         self.iter().find(|change| change.keys() == path.keys())
     }
 
-    /// Whether this field, or anything inside or around it, has changed. A malformed path fails the
-    /// attempt.
+    /// Whether this field has changed, or a field inside it, or a field that contains it. A
+    /// malformed path fails the attempt.
     ///
     /// # Panics
     /// In a unit test, if the path is malformed.
@@ -100,8 +100,8 @@ impl Diff {
         let Some(path) = self.parse_path("touches", path) else { return false };
         self.iter().any(|change| {
             let is_inside = change.keys().starts_with(path.keys());
-            let is_around = path.keys().starts_with(change.keys());
-            is_inside || is_around
+            let contains_it = path.keys().starts_with(change.keys());
+            is_inside || contains_it
         })
     }
 
@@ -161,10 +161,11 @@ impl Extract for Diff {
 /// The object as it was when the handler last succeeded: its labels, annotations and body, and the
 /// status only as far as `field` names it.
 ///
-/// It comes from the record, an annotation that anybody who may edit the object can rewrite, past a
-/// webhook that looks only at the spec. Before you delete or grant something by an old value, check
-/// that it is this object's: use [`Children`](super::Children), or the status. In a webhook, `Old`
-/// comes from the API server, and can be trusted.
+/// It comes from the record, the operator's annotation on the object. Anybody who may edit the
+/// object can rewrite that annotation, and a webhook that checks only the spec does not notice.
+/// Before you delete or grant something by an old value, check that the thing belongs to this
+/// object: use [`Children`](super::Children), or the status. In a webhook, `Old` comes from the API
+/// server, and can be trusted.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;

@@ -1,7 +1,8 @@
 //! The [`Edit`] extractor: a handler's changes to its own object.
 //!
-//! An `Edit` makes no request itself. Each method adds a patch to the call's [`PatchSink`], and the worker
-//! writes the patches. Bad input, such as a value that is not JSON, fails the handler's attempt.
+//! An `Edit` makes no request itself. Each method adds a patch to the call's [`PatchSink`], and the
+//! worker writes the patches. Bad input, such as a value that is not JSON, fails the handler's
+//! attempt.
 
 use std::{fmt, sync::Arc};
 
@@ -20,8 +21,8 @@ use crate::{
 };
 
 /// Changes to the handler's own object. They are written when the handler next finishes one of its
-/// `Steps`, when it calls [`commit`](Self::commit), or when it returns, even with `Err`. A daemon's changes are written as it makes them.
-/// A change never triggers the handler that made it.
+/// `Steps`, when it calls [`commit`](Self::commit), or when it returns, even with `Err`. A daemon's
+/// changes are written as it makes them. A change never triggers the handler that made it.
 ///
 /// Of `metadata`, only labels, annotations and owner references can be changed.
 ///
@@ -146,8 +147,10 @@ impl Edit {
     /// In a unit test this returns at once, and [`patch`](Self::patch) still shows the changes.
     ///
     /// # Errors
-    /// If the write fails, or the server does not keep all of it. The operator goes on trying to write
-    /// the changes, except an invalid change outside the status. A webhook has nothing to commit, and gets an error.
+    /// If the write fails, or the server does not keep all of it. The operator then goes on trying
+    /// to write the changes, unless a change is outside the status and the server calls it invalid.
+    ///
+    /// In a webhook this always fails, since the edits go out with the webhook's answer.
     pub async fn commit(&self) -> anyhow::Result<()> {
         let Some(context) = &self.context else { return Ok(()) };
         if context.0.admission.is_some() {
@@ -155,7 +158,8 @@ impl Edit {
                 "a webhook's edits go out with its answer, and cannot be committed"
             ));
         }
-        // The handler must not go on as if a change that was left out had been stored.
+        // An earlier method got bad input, and its change was left out. The handler must not go on
+        // as if that change had been stored.
         if let Some(misuse) = context.0.misuse.get() {
             bail!(Permanent::new(misuse.clone()));
         }
@@ -166,7 +170,7 @@ impl Edit {
     /// conditions.
     pub fn patch(&self) -> Value {
         let mut combined = json!({});
-        // The other kind of sink passes each patch on at once, so it has none to show.
+        // A daemon's sink passes each patch on at once, so it has none to show.
         let PatchSink::Collected(patches) = &*self.sink else { return combined };
         let empty_object = json!({});
         for next in &Patch::to_merge_patches(&patches.lock(), &empty_object, clock::wall()) {
@@ -203,7 +207,7 @@ impl Edit {
     /// Makes the attempt fail with `why`, whatever the handler returns. A unit test fails at once.
     fn fail(&self, why: String) {
         let Some(context) = &self.context else { panic!("{why}") };
-        // A daemon may run for days before its attempt ends.
+        // Only a daemon has this sink. Its attempt may not end for days, so log the mistake now.
         if let PatchSink::Sent(_) = &*self.sink {
             tracing::warn!("{}", context.secrets().scrub(&why));
         }
@@ -226,7 +230,10 @@ impl Extract for Edit {
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let sink = match &context.0.admission {
             Some(admission) => admission.edit.clone(),
-            None => context.scope()?.0.edit.clone(),
+            None => {
+                let (scope, _) = context.scope()?;
+                scope.edit.clone()
+            }
         };
         Ok(Self { sink, context: Some(context.clone()) })
     }

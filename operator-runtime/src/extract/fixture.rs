@@ -1,4 +1,7 @@
-//! Encodes the objects that a unit test builds an extractor from.
+//! Turns the objects of a user's unit test into JSON.
+//!
+//! A test can build a `Cache`, `Refs`, `Live` or `Diff` from typed objects. Those extractors hold
+//! JSON, as they do in a running operator.
 
 use kube::Resource;
 use serde::Serialize;

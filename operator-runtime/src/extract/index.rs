@@ -1,4 +1,5 @@
-//! The [`Index`] extractor, and the traits through which `on::index` types its table.
+//! The [`Index`] extractor, and the traits from which `on::index` gets the types of its keys and
+//! values.
 //!
 //! The watch calls the index function whenever an object changes, and puts the pairs that it
 //! returns into a [`Table`]. An `Index` only reads that table.
@@ -45,6 +46,8 @@ pub struct Index<F: IndexFn> {
     table: Arc<Table<F::Key, F::Value>>,
     /// `None` if the indexed kind has no secret fields.
     secret_source: Option<SecretSource>,
+    /// A read that may lack some object's pairs is noted here, so that `Children::sync` does not
+    /// prune.
     omissions: Weak<Omissions>,
 }
 
@@ -88,7 +91,8 @@ impl SecretSource {
 }
 
 impl<F: IndexFn> Index<F> {
-    /// An object for which the function has failed could have had any key, so every read lacks it.
+    /// Locks the table for a read. If the index function has failed for some object, the read is
+    /// noted as incomplete whatever its key, since that object could have had any key.
     fn rows(&self) -> RwLockReadGuard<'_, Rows<F::Key, F::Value>> {
         let rows = self.table.0.read();
         if let Some(omissions) = self.omissions.upgrade() {

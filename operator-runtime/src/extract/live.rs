@@ -1,7 +1,7 @@
 //! The [`Live`] extractor: follows the handler's own object while the handler runs.
 //!
-//! It reads the store, and follows one UID: an object that is created under the same name is not
-//! seen.
+//! It reads the store, and follows one UID: if the object is deleted and another is created under
+//! the same name, the new object is not seen.
 
 use std::{marker::PhantomData, sync::Arc};
 
@@ -36,7 +36,8 @@ pub struct Live<K> {
     source: Option<Source>,
     /// The state that `changed` last returned, or that the handler was called with.
     last: Arc<Object>,
-    /// Is told of each state that is read. `None` in a unit test.
+    /// Each state that is read is noted here, so that its secret values are removed from the call's
+    /// messages. `None` in a unit test.
     secrets: Option<Arc<Secrets>>,
     kind: PhantomData<fn() -> K>,
 }
@@ -66,8 +67,9 @@ impl<K: Decodable> Live<K> {
         }
     }
 
-    /// Waits until the labels, annotations or body differ from the state last returned, as they
-    /// must for `on::update`, and returns the new state. It is safe to cancel.
+    /// Waits for an edit that would run `on::update`, and returns the new state. That is a change
+    /// of the labels, the annotations or the body (for most kinds, the spec) since the state that
+    /// was last returned. It is safe to cancel.
     pub async fn changed(&mut self) -> K {
         loop {
             if let Some(json) = self.newest() {

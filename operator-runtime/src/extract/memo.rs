@@ -52,7 +52,8 @@ impl<T: Default + Send + 'static> Extract for Memo<T> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let memos = context.scope()?.0.memos.as_ref().ok_or_else(|| undeclared("Memo"))?;
+        let (scope, _) = context.scope()?;
+        let memos = scope.memos.as_ref().ok_or_else(|| undeclared("Memo"))?;
         let memo = Arc::clone(
             memos
                 .lock()

@@ -1,4 +1,4 @@
-//! What a handler can take after its object, in any order.
+//! The *extractors*: the parameters that a handler can take after its object, in any order.
 //!
 //! Each extractor can be built in a unit test, so a handler stays a plain function. Implement
 //! [`Extract`] for an extractor of your own.

@@ -31,9 +31,9 @@ use crate::{
 
 /// The most objects that one run of a handler may read.
 const MOST_IN_ONE_RUN: usize = 10_000;
-/// How often a reconciler looks for a missing object. It is woken when the object appears, and it
-/// runs after each restart, so it hardly needs to poll.
-const RECONCILERS_POLL: Duration = Duration::from_secs(600);
+/// How often a reconciler is retried while an object that it requires is missing. The watch wakes
+/// the reconciler when the object appears, so this is only a safety net.
+const RECONCILER_POLL_INTERVAL: Duration = Duration::from_secs(600);
 
 /// Reads single objects of a kind by name, and wakes the handler when one of them changes, appears
 /// or goes.
@@ -74,7 +74,7 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
     /// # Errors
     /// If the server refuses, the name is not valid, or the object does not decode.
     pub async fn get(&self, name: impl AsRef<str>) -> Result<Option<K>> {
-        let name = self.complete(ObjectName::new(name.as_ref()))?;
+        let name = self.resolve(ObjectName::new(name.as_ref()))?;
         self.find(&name).await
     }
 
@@ -90,28 +90,29 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
         namespace: impl AsRef<str>,
         name: impl AsRef<str>,
     ) -> Result<Option<K>> {
-        let name = self.complete(ObjectName::new(name.as_ref()).within(namespace.as_ref()))?;
+        let name = self.resolve(ObjectName::new(name.as_ref()).within(namespace.as_ref()))?;
         self.find(&name).await
     }
 
     /// Like [`get`](Self::get), for an object that must exist.
     ///
     /// # Errors
-    /// [`Waiting`] while it does not.
+    /// [`Waiting`] while the object does not exist.
     pub async fn require(&self, name: impl AsRef<str>) -> Result<K> {
-        self.wait_for(ObjectName::new(name.as_ref())).await
+        self.require_named(ObjectName::new(name.as_ref())).await
     }
 
     /// Like [`get_in`](Self::get_in), for an object that must exist.
     ///
     /// # Errors
-    /// [`Waiting`] while it does not.
+    /// [`Waiting`] while the object does not exist.
     pub async fn require_in(&self, namespace: impl AsRef<str>, name: impl AsRef<str>) -> Result<K> {
-        self.wait_for(ObjectName::new(name.as_ref()).within(namespace.as_ref())).await
+        self.require_named(ObjectName::new(name.as_ref()).within(namespace.as_ref())).await
     }
 
-    async fn wait_for(&self, name: ObjectName) -> Result<K> {
-        let name = self.complete(name)?;
+    /// Reads the object, and returns the error [`Waiting`] if it does not exist.
+    async fn require_named(&self, name: ObjectName) -> Result<K> {
+        let name = self.resolve(name)?;
         if let Some(object) = self.find(&name).await? {
             return Ok(object);
         }
@@ -119,7 +120,7 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
         let mut waiting = Waiting::new(problem.clone());
         if let Source::Cluster(context) = &self.source {
             match context.0.run.cause {
-                Cause::Reconcile => waiting = waiting.after(RECONCILERS_POLL),
+                Cause::Reconcile => waiting = waiting.after(RECONCILER_POLL_INTERVAL),
                 Cause::Delete => warn_of_blocked_deletion(context, &problem),
                 _ => {}
             }
@@ -128,7 +129,7 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
     }
 
     /// Gives `name` the namespace in which it is looked up, and checks that the name is valid.
-    fn complete(&self, mut name: ObjectName) -> Result<ObjectName> {
+    fn resolve(&self, mut name: ObjectName) -> Result<ObjectName> {
         let id = ResourceId::of::<K>();
         if !is_namespaced::<K>() {
             name.namespace = None;
@@ -147,7 +148,7 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
         Ok(name)
     }
 
-    /// `name` must have been through [`complete`](Self::complete).
+    /// Reads the object. `name` must come from [`resolve`](Self::resolve).
     async fn find(&self, name: &ObjectName) -> Result<Option<K>> {
         self.read_and_decode(name)
             .await
@@ -167,6 +168,7 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
         };
         let Some(decoded) = decoded else { return Ok(None) };
         let decoded = decoded.map_err(anyhow::Error::msg)?;
+        // If part of the object's status did not decode, `Children::sync` must not prune.
         if let Source::Cluster(context) = &self.source
             && let Some(omissions) = context.omissions().upgrade()
         {
@@ -210,14 +212,15 @@ fn warn_of_blocked_deletion(context: &Context, problem: &str) {
     context.warn("DeletionBlocked", &message);
 }
 
-/// The JSON of an object, or `None` if there is no such object. It comes from memory if the watch
-/// vouches for an earlier read, and otherwise from the server.
+/// The JSON of an object, or `None` if there is no such object. It comes from memory if the object
+/// was read before, and a working watch has reported no change since. Otherwise it comes from the
+/// server.
 async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<Option<Arc<[u8]>>> {
     let cluster = context.cluster()?;
     // There is no watch if none of the handlers that read this kind can be woken.
     let watch = cluster.view(id, View::References);
-    // This comes before the check of the scope, so that the handler is also woken if the namespace
-    // enters the scope later.
+    // Register the reader before checking that the operator works in that namespace. If the
+    // namespace is added later, the handler is then woken.
     let dependency = match watch {
         Some(watch) => depend(context, watch, name)?,
         None => None,
@@ -230,7 +233,8 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
         watch.is_some_and(|watch| cluster.health.is_live(&watch.label, name.namespace()));
     let path = id.object_path(name.namespace(), name.name());
     let request = get(cluster.clone(), path);
-    // This is dropped only after `keep` below. Until then, a further reader gets the same reply.
+    // Other readers can share the request only while somebody holds it. So this variable holds it
+    // until `keep` below has saved the answer.
     let shared_request;
     let reply = match &dependency {
         Some(dependency) if is_watch_live => match dependency.look_up(request) {
@@ -324,7 +328,7 @@ impl<K> Default for Refs<K> {
     }
 }
 
-/// For a unit test. `get` and `require` find these in any namespace.
+/// For a unit test. `get` and `require` find these objects in any namespace.
 impl<K: Resource + Serialize> FromIterator<K> for Refs<K> {
     fn from_iter<I: IntoIterator<Item = K>>(objects: I) -> Self {
         let objects = objects.into_iter().filter_map(encode_for_test).collect();

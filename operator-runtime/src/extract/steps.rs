@@ -25,10 +25,12 @@ use crate::{
 /// Splits a handler into steps that are each recorded on the object, so that a retry or a restart
 /// resumes after the last step that finished.
 ///
-/// An edit clears an update's finished steps and keeps a create's. For a closing step, see the
+/// If the object is edited meanwhile, an update handler starts again from its first step, and a
+/// create handler keeps its finished steps. For a step that must run however the work ends, see the
 /// attribute's `finally` option.
 ///
-/// Results are kept in the record, so they are [no safer than the object](super::Old).
+/// Results are kept in an annotation, so anybody who may edit the object can forge them, as with
+/// [`Old`](super::Old).
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -57,13 +59,13 @@ struct StepLog {
     /// The result of each step that has finished, in this attempt or an earlier one, by id.
     finished: BTreeMap<String, Value>,
     /// The ids of the steps that this attempt has run, or has skipped because they were finished.
-    passed: BTreeSet<String>,
+    ids_used: BTreeSet<String>,
 }
 
 impl Steps {
     /// Runs `step` and records its result; or, if that was done before, returns the recorded result
-    /// without polling `step`. The id and the result may take 2 KiB as JSON, and must not be
-    /// secret.
+    /// without polling `step`. The id and the result may take at most 2 KiB as JSON, and must not
+    /// be secret.
     pub async fn run<T>(
         &self,
         id: impl Into<String>,
@@ -85,7 +87,7 @@ impl Steps {
                 result
             }
         };
-        self.log.lock().passed.insert(id);
+        self.log.lock().ids_used.insert(id);
         Ok(result)
     }
 
@@ -107,14 +109,14 @@ impl Steps {
     }
 
     fn resuming(context: Option<Context>, finished: BTreeMap<String, Value>) -> Self {
-        let log = StepLog { finished, passed: BTreeSet::new() };
+        let log = StepLog { finished, ids_used: BTreeSet::new() };
         Self { context, log: Arc::new(Mutex::new(log)), timeout: None }
     }
 
     /// The step's result, if the step has finished. Fails if this attempt has used the id before.
     fn recorded_result(&self, id: &str) -> Result<Option<Value>> {
         let log = self.log.lock();
-        if log.passed.contains(id) {
+        if log.ids_used.contains(id) {
             return Err(refusal(id, "is run twice; give each step an id of its own"));
         }
         Ok(log.finished.get(id).cloned())
@@ -144,7 +146,8 @@ impl Steps {
 /// Decodes the result that an earlier attempt recorded for the step `id`.
 fn decode_result<T: DeserializeOwned>(id: &str, recorded: Value) -> Result<T> {
     // A step that was adopted from a kopf sub-handler may have recorded a value that the Rust step
-    // does not return. So `()` accepts any result.
+    // does not return. So a step that returns `()`, or another type of size zero, accepts any
+    // recorded result.
     if size_of::<T>() == 0
         && let Ok(unit) = serde_json::from_value(Value::Null)
     {

@@ -1,7 +1,7 @@
 //! The [`Wake`] extractor: runs reconcilers for something that happened outside the cluster.
 //!
-//! A wake only leaves a trigger for the object and queues it. It makes no request, and is not
-//! stored.
+//! A wake only queues the object, with a note of which reconcilers to run and why. It makes no
+//! request and is kept only in memory, so a restart loses it.
 
 use std::{marker::PhantomData, sync::Arc};
 
@@ -22,8 +22,8 @@ use crate::{
 /// Makes the reconcilers of a kind run, for something that happened outside the cluster. See
 /// [`on::source`](crate::on::source).
 ///
-/// A wake never blocks, and wakes of one object merge until it runs. A wake of an object that does
-/// not exist, or that another replica handles, is dropped.
+/// A wake never blocks, and several wakes of one object before its reconciler starts lead to one
+/// run. A wake of an object that does not exist, or that another replica handles, is dropped.
 pub struct Wake<K> {
     sink: Sink,
     kind: PhantomData<fn() -> K>,
