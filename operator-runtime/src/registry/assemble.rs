@@ -1,5 +1,7 @@
-//! Builds the [`Registry`] from the attributes in the binary and the operator's settings. That
-//! needs no cluster. [`Registry::new`] lists the steps.
+//! Builds the [`Registry`] from the attributes in the binary and the operator's settings. Each
+//! attribute, such as `#[on::create]`, has left a [`Registration`] in the binary. [`Registry::new`]
+//! parses and checks the registrations, and groups them by the watch that they need. It runs once
+//! at start-up, and needs no cluster.
 
 use operator_core::{
     json::digest::DigestKey,
@@ -24,7 +26,8 @@ use crate::{
 };
 
 impl Registry {
-    /// Returns the first mistake in the handlers or their settings as an [`Error::Setup`].
+    /// Builds the registry. The first mistake in the handlers or their settings is returned as an
+    /// [`Error::Setup`].
     pub(crate) fn new(config: &Config) -> Result<Self, Error> {
         let name = OperatorName::new(&config.name).map_err(Error::setup)?;
         for finalizer in &config.inherited_finalizers {
@@ -71,7 +74,9 @@ impl Registry {
     /// have been added.
     fn add_watch(&mut self, config: &Config, id: ResourceId, view: View, watch: SharedWatch) {
         let SharedWatch { mut handlers, indexers, caches, selection } = watch;
-        if handlers.iter().any(|function| !function.registration.needs.children.is_empty()) {
+        let makes_children =
+            handlers.iter().any(|function| !function.registration.needs.children.is_empty());
+        if makes_children {
             handlers.push(Function::sweeper(&id));
         }
         let spec = ResourceSpec {
@@ -111,10 +116,12 @@ impl Registry {
         }
     }
 
-    /// What the planner needs to know about a resource and its handlers.
+    /// The resource's handlers and settings, in the form in which core's planner decides what to
+    /// run.
     fn rules_for(&self, config: &Config, id: &ResourceId, functions: &[Function]) -> Rules {
         let mut handlers = Vec::new();
         for (position, function) in functions.iter().enumerate() {
+            // The planner reorders its handlers, and `tag` leads back to the function.
             handlers.push(Handler { tag: position, ..function.handler.clone() });
         }
         let own_crd = config.crds.iter().find(|crd| crd.id == *id);
@@ -154,7 +161,7 @@ fn selected_registrations(config: &Config) -> Result<Vec<Registration>, Error> {
     Ok(registrations)
 }
 
-/// A selected module without a handler is most likely misspelt.
+/// Fails if a module that `Operator::module` selects has no handler, which is most likely a typo.
 fn check_module_has_a_handler(module: &str, registrations: &[Registration]) -> Result<(), Error> {
     if registrations.iter().any(|registration| is_in_module(registration.module(), module)) {
         return Ok(());

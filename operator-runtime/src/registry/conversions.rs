@@ -1,9 +1,10 @@
 //! Works out which `on::convert` functions lead from each version of a CRD to the stored version,
 //! and back.
 //!
-//! Every conversion goes through the stored version. A way there can have several steps: with `v3`
-//! stored, the functions `v1 -> v2` and `v2 -> v3` bring a `v1` object there. A version with no way
-//! there or back stops the start, because the API server could not serve that version.
+//! Every conversion goes through the stored version. A *route* can have several steps: with `v3`
+//! stored, a `v1` object takes the functions `v1 -> v2` and `v2 -> v3`. If a version lacks one of
+//! its two routes, the operator does not start, because the API server could not serve that
+//! version. The conversion webhook (`webhook/convert.rs`) follows the routes.
 
 use std::{any::TypeId, collections::HashMap};
 
@@ -22,11 +23,18 @@ pub(crate) struct Conversion {
     /// The resource in the version that the API server stores.
     pub(crate) stored: ResourceId,
     pub(crate) kind: String,
-    /// For each `apiVersion`, two lists of positions in `Registry::webhooks`: first the functions
-    /// that lead to the stored version, then the functions that lead back from the stored version.
-    pub(crate) routes: HashMap<String, [Vec<usize>; 2]>,
+    /// The routes of each `apiVersion`.
+    pub(crate) routes: HashMap<String, Routes>,
     /// For each `apiVersion`, the schema of the Rust type, with every field that the type requires.
     pub(crate) schemas: HashMap<String, Value>,
+}
+
+/// The functions that convert between one version and the stored version. Each list has positions
+/// in `Registry::webhooks`, in calling order.
+#[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
+pub(crate) struct Routes {
+    pub(crate) to_stored: Vec<usize>,
+    pub(crate) from_stored: Vec<usize>,
 }
 
 /// One `on::convert` function.
@@ -52,6 +60,8 @@ pub(super) fn for_crds(
     Ok(conversions)
 }
 
+/// A [`Step`] for each `on::convert` function. Fails unless each function converts between two
+/// versions of one of `crds`, and no two functions do the same.
 fn checked_steps<'a>(crds: &'a [CrdSource], webhooks: &[Function]) -> Result<Vec<Step<'a>>, Error> {
     let mut steps: Vec<Step> = Vec::new();
     for (position, function) in webhooks.iter().enumerate() {
@@ -89,7 +99,7 @@ fn version_of(type_id: TypeId, crds: &[CrdSource]) -> Option<&ResourceId> {
     crds.iter().find(|crd| crd.type_id == type_id).map(|crd| &crd.id)
 }
 
-/// `versions` are those of one CRD, with the stored version first.
+/// Finds the routes for one CRD. `versions` has the stored version first.
 fn conversion(versions: &[&CrdSource], steps: &[Step]) -> Result<Conversion, Error> {
     let stored = versions[0];
     let mut routes = HashMap::new();
@@ -97,7 +107,7 @@ fn conversion(versions: &[&CrdSource], steps: &[Step]) -> Result<Conversion, Err
     for version in versions {
         let to_stored = route(&version.id, &stored.id, steps)?;
         let from_stored = route(&stored.id, &version.id, steps)?;
-        routes.insert(version.id.api_version(), [to_stored, from_stored]);
+        routes.insert(version.id.api_version(), Routes { to_stored, from_stored });
         if let Some(schema) = version.derived_schema() {
             schemas.insert(version.id.api_version(), schema);
         }

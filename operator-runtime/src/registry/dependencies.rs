@@ -4,6 +4,9 @@
 //! not run before those resources have been listed, or it would take a missing entry for a missing
 //! object. In the other direction, a change of a child or of a watched object must wake the objects
 //! that depend on it.
+//!
+//! `Registry::new` makes these links once, after all watches have been added. A [`ResourceIndex`]
+//! is the position of a watch in `Registry::by_resource`.
 
 use std::collections::BTreeSet;
 
@@ -45,7 +48,8 @@ impl Registry {
         self.by_resource[own.0].spec.read = read.into_iter().collect();
     }
 
-    /// Notes the kinds of children that the handlers of `parent` make, on both sides.
+    /// Links `parent` to each kind of children that its handlers make, and each such kind back to
+    /// `parent`.
     fn link_children(&mut self, parent: ResourceIndex) {
         let mut child_kinds = BTreeSet::new();
         for function in &self.by_resource[parent.0].handlers {
@@ -58,7 +62,8 @@ impl Registry {
         self.by_resource[parent.0].spec.child_kinds = child_kinds.into_iter().collect();
     }
 
-    /// Notes each `watches(..)` of the reconcilers of `own`, on both sides.
+    /// Links `own` to each resource on which its reconcilers have a `watches(..)`, and lists each
+    /// such reconciler as a [`Follower`] of that resource.
     fn link_followers(&mut self, own: ResourceIndex) {
         let functions = &self.by_resource[own.0];
         let mut links = Vec::new();
@@ -78,8 +83,11 @@ impl Registry {
         self.by_resource[own.0].spec.watched = all_watched.into_iter().collect();
     }
 
-    /// Notes where one watch wakes the handlers of `own`, and they read the same kind from another
-    /// watch. The other links of `own` must have been made.
+    /// Finds each pair of watches of one kind where the first wakes the handlers of `own`, and the
+    /// second fills a cache or an index that those handlers read. The second may lag behind the
+    /// first, and `watch/catch_up.rs` then wakes the handlers again.
+    ///
+    /// Call this after the other `link_` methods, whose results it reads.
     fn link_watches_of_one_kind(&mut self, own: ResourceIndex) {
         let Functions { spec, handlers, .. } = &self.by_resource[own.0];
         let mut links = Vec::new();

@@ -1,9 +1,11 @@
-//! Warns about a `field` that the installed CRD of someone else's resource does not have.
+//! Warns if a handler's option `field` names a field that the installed CRD does not have. This is
+//! for CRDs that another project installs.
 //!
-//! A handler of a misspelt field would never run. For the operator's own CRDs, `check` refuses such
-//! a field offline. For other custom resources only the cluster has the schema, in its OpenAPI
-//! document. That schema may be older or newer than the one the user wrote for, so a missing field
-//! is only a warning. That document also shows whether a subresource leads past a webhook.
+//! A handler of a misspelt field would never run. For the operator's own CRDs, `registry/check/`
+//! refuses such a field without a cluster. For other custom resources only the cluster has the
+//! schema, in its OpenAPI document. That schema may be older or newer than the one the user wrote
+//! for, so a missing field is only a warning. That document also shows whether a subresource leads
+//! past a webhook.
 
 use std::collections::BTreeSet;
 
@@ -87,7 +89,7 @@ pub(super) fn find_schema<'a>(document: &'a Value, id: &ResourceId) -> Option<&'
     schemas.values().find(|schema| first_kind(schema) == Some(kind))
 }
 
-/// A schema has a list of kinds. That of a custom resource has exactly one.
+/// The first kind that a schema is marked with. A custom resource's schema has exactly one.
 fn first_kind(schema: &Value) -> Option<&Value> {
     schema.get(KIND_KEY)?.get(0)
 }

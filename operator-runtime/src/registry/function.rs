@@ -1,9 +1,10 @@
-//! A user's function under one attribute, ready to be planned and called.
+//! A user's function together with one of its attributes. A function with two attributes makes two
+//! [`Function`]s.
 //!
 //! A [`Registration`] has the options as the user wrote them. [`Function::new`] parses them into a
-//! [`Handler`], which is all that the planner knows about the function. `Operator::configure` then
-//! changes the `Handler` and not the registration, so an option that can be configured must be read
-//! from the `Handler`.
+//! [`Handler`], which is all that core's planner, the code that decides what runs next, knows about
+//! the function. `Operator::configure` then changes the `Handler` and not the registration, so an
+//! option that can be configured must be read from the `Handler`.
 
 use std::{any::TypeId, str::FromStr, sync::Arc, time::Duration};
 
@@ -25,9 +26,11 @@ use crate::{
     metrics::HandlerLabels,
 };
 
+/// The default of the option `grace`. See [`Function::grace`].
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 
-/// The name of the built-in handler of [`Function::sweeper`]. It is stored on objects.
+/// The name of the built-in handler of [`Function::sweeper`]. It is stored on objects, so it must
+/// never change.
 const SWEEPER_NAME: &str = "children";
 
 /// The subresources whose admission requests carry the whole parent object, with its labels.
@@ -51,7 +54,7 @@ pub(crate) struct Function {
 
 impl Function {
     pub(super) fn new(registration: Registration) -> Result<Self, Error> {
-        let handler = handler(&registration)?;
+        let handler = parse_handler(&registration)?;
         let resource = match &registration.subject {
             Some((id, _)) => id.to_string(),
             None => String::new(),
@@ -132,15 +135,17 @@ impl Function {
         !SUBRESOURCES_WITH_THE_PARENT.contains(&subresource) && !self.handler.filter.selects_all()
     }
 
-    /// Whether a change of an object that the function has read through `Refs` can make it run. It
-    /// can only if the planner decides when the function runs.
+    /// Whether the function is woken when an object that it has read through `Refs` changes. An
+    /// `on::event` handler, an indexer, a webhook and a function with no object are never woken.
     pub(crate) fn follows_references(&self) -> bool {
         let is_planned = self.registration.subject.is_some()
             && !matches!(self.handler.kind, HandlerKind::Event | HandlerKind::Unplanned(_));
         is_planned && !self.registration.needs.references.is_empty()
     }
 
-    /// Whether the function's result is all that it has to say, so that what it omits goes.
+    /// Whether the function owns the status fields that it returns, so that a field which its next
+    /// result omits is removed from the status. That is so for a reconciler or a timer, unless the
+    /// option `replace` is given.
     pub(crate) fn owns_its_result(&self) -> bool {
         matches!(self.handler.kind, HandlerKind::Reconcile | HandlerKind::Timer(_))
             && self.registration.options.replace.is_none()
@@ -190,7 +195,7 @@ impl Function {
 }
 
 /// Parses the options into the planner's description of the function.
-fn handler(registration: &Registration) -> Result<Handler, Error> {
+fn parse_handler(registration: &Registration) -> Result<Handler, Error> {
     let options = &registration.options;
     let kind = handler_kind(registration.attribute, options)?;
     let mut handler = Handler::new(registration.name(), kind, parse_paths(options.field)?);

@@ -18,21 +18,24 @@ const READY: &str = "Ready";
 pub(crate) struct KstatusKinds(Vec<ResourceId>);
 
 impl KstatusKinds {
-    /// It reads the attributes and not a `Registry`, since the command `crds` builds no registry.
+    /// Finds the kinds. This reads the attributes themselves and not a `Registry`, since the
+    /// command `crds` builds no registry.
     pub(crate) fn new(config: &Config) -> Self {
-        let mut with_ready = Vec::new();
+        let mut crds_with_ready_handler = Vec::new();
         for register in REGISTRY.iter() {
             let registration = register();
             if config.selects(registration.module())
                 && registration.options.condition == Some(READY)
                 && let Some((id, _)) = &registration.subject
             {
-                with_ready.push(id.to_string());
+                crds_with_ready_handler.push(id.to_string());
             }
         }
         let mut kinds = config.kstatus.clone();
         for (crd_name, versions) in versions_by_name(&config.crds) {
-            if with_ready.contains(&crd_name) && versions.iter().copied().all(has_room) {
+            if crds_with_ready_handler.contains(&crd_name)
+                && versions.iter().copied().all(can_hold_kstatus)
+            {
                 kinds.extend(versions.iter().map(|version| version.id.clone()));
             }
         }
@@ -48,7 +51,7 @@ impl KstatusKinds {
 /// Whether this version's status can take the fields of kstatus. A status that is a map cannot, nor
 /// can a status whose `conditions` are strings. The user has not asked for kstatus, so such a kind
 /// goes without it, and that is no error.
-fn has_room(version: &CrdSource) -> bool {
+fn can_hold_kstatus(version: &CrdSource) -> bool {
     let Ok(definition) = version.definition() else { return false };
     definition.spec.versions.iter().all(|version| {
         let mut version = json!(version);

@@ -1,8 +1,8 @@
 //! Decodes one object as the types that its handlers take, and calls their `when` functions.
 //!
-//! The planner works on JSON and knows none of the user's types, so it asks a [`Matcher`] whether a
-//! handler can take the object. Decoding is costly: it happens only when a handler needs it, and at
-//! most once for each type.
+//! Core's planner, which decides what runs next, works on JSON and knows none of the user's types,
+//! so it asks a [`Matcher`] whether a handler can take the object. Decoding is costly: it happens
+//! only when a handler needs it, and at most once for each type.
 
 use std::{any::TypeId, sync::Arc};
 
@@ -17,9 +17,9 @@ use crate::{
     panic,
 };
 
-/// The [`Matcher`] for one state of one object.
+/// The [`Matcher`] for one object at one `resourceVersion`.
 pub(crate) struct ObjectMatcher<'a> {
-    /// Indexed by `Handler::tag`.
+    /// The resource's functions, indexed by `Handler::tag`.
     functions: &'a [Function],
     json: Arc<[u8]>,
     /// An earlier state of the object, to use if `json` does not decode. With it, the delete
@@ -30,8 +30,9 @@ pub(crate) struct ObjectMatcher<'a> {
     /// The result for each type that has been tried.
     results: Vec<(TypeId, Result<Erased, String>)>,
     has_tried_fallback: bool,
+    /// Some type was decoded without the members of the status that do not fit it.
     is_partial: bool,
-    /// The types that decode only without the status.
+    /// The types that decode only if the whole status is left out, each with the reason.
     lost_statuses: Vec<(TypeId, LostStatus)>,
 }
 
@@ -87,12 +88,13 @@ impl<'a> ObjectMatcher<'a> {
         self.is_partial
     }
 
-    /// The state that handlers are given.
+    /// The object's current JSON.
     pub(crate) fn json(&self) -> Arc<[u8]> {
         self.json.clone()
     }
 
-    /// If the fallback does not decode either, the error is that of the current state.
+    /// Decodes the current state, or else the fallback. If neither decodes, the error is that of
+    /// the current state.
     fn decode(&mut self, decoder: Decoder, bad_status: BadStatus) -> Result<Erased, String> {
         let mut result = if self.is_too_deep {
             Err("the object nests too deeply to be decoded".into())

@@ -70,15 +70,15 @@ pub(crate) struct Registry {
 /// read, such as a kind of children, has no functions.
 pub(crate) struct Functions {
     pub(crate) spec: ResourceSpec,
-    /// The handlers in source order. The planner has them in another order, so each of its
-    /// `Handler`s has its position in this list as its `tag`.
+    /// The handlers in source order. `spec.rules.handlers` has the same handlers in another order,
+    /// and the `tag` of each is its position in this list.
     pub(crate) handlers: Vec<Function>,
     /// The `on::index` functions.
     pub(crate) indexers: Vec<Function>,
     /// The reconcilers that a change of this resource may wake.
     pub(crate) followers: Vec<Follower>,
-    /// The other watches of the same kind whose caches and indexes are read by handlers that this
-    /// watch wakes. Those watches may be behind this watch.
+    /// Other watches of the same kind that may lag behind this watch. A handler that this watch
+    /// wakes reads a cache or an index that one of those watches fills. See `watch/catch_up.rs`.
     pub(crate) read_after_wake: Vec<ResourceIndex>,
     /// The reverse: the watches that have this watch in their `read_after_wake`.
     pub(crate) read_after_wake_by: Vec<ResourceIndex>,
@@ -151,9 +151,9 @@ impl Functions {
             .filter(move |function| function.registration.needs.children.contains(kind))
     }
 
-    /// The name of the handlers that take `Children` of this kind, if they all have the same name,
-    /// as stacked attributes do. An adopted child can then belong only to that handler, so that
-    /// handler's `sync` may prune the child.
+    /// The name of the one function that makes children of this kind; `None` if there are none or
+    /// several. A function with several attributes counts once. An adopted child can only belong to
+    /// that function, so its `sync` may prune the child.
     pub(crate) fn sole_maker_of<'a>(&'a self, kind: &'a ResourceId) -> Option<&'a str> {
         let mut names = self.makers_of(kind).map(|function| &*function.handler.name);
         let first = names.next()?;

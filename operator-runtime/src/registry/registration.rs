@@ -37,7 +37,7 @@ type Predicate = Arc<dyn Fn(&Erased) -> bool + Send + Sync>;
 /// The `map` of a `watches(..)`: from a watched object's JSON to the objects that it concerns.
 type Map = dyn Fn(&[u8], &Context) -> anyhow::Result<Vec<ObjectName>> + Send + Sync;
 
-/// One attribute on one function. A function with stacked attributes has one for each.
+/// One attribute on one function. A function with several attributes has a registration for each.
 pub struct Registration {
     pub options: Options,
     /// Whether the function may return a status, as far as the macro can tell.
@@ -50,7 +50,7 @@ pub struct Registration {
     /// The attribute's module, file and line.
     pub(crate) place: (&'static str, &'static str, u32),
     pub(crate) call: Callable,
-    /// The resource of the function's object, and the decoder for the first parameter's type. It is
+    /// The resource of the function's object, and the decoder for the first parameter's type.
     /// `None` for a function that has no object, such as an `on::startup` handler.
     pub(crate) subject: Option<(ResourceId, Decoder)>,
     /// Whether the first parameter's type names the resource. Otherwise the attribute does.
@@ -68,7 +68,8 @@ pub struct Registration {
 }
 
 /// An attribute's options, as the user gave them. The macro has checked each value against the
-/// table in `operator_core::syntax::option`, and sets the field with the option's name.
+/// table in `operator_core::syntax::option`, and sets the field with the option's name. An option
+/// that was not given is `None` or empty.
 ///
 /// The options that depend on the user's types are in [`Registration`] instead: the resource,
 /// `when` and `watches`.
@@ -208,8 +209,9 @@ where
     }
 }
 
-/// Only `()` implements this trait. With `DynamicType = ()` in its place, rustc would report a
-/// mismatch of types for a `DynamicObject`, and not the message of [`Typed`].
+/// The `DynamicType` of a resource that is known at compile time. Only `()` implements this trait.
+/// With the plain bound `DynamicType = ()`, rustc would report a mismatch of types for a
+/// `DynamicObject`, and not the message of [`Typed`].
 pub trait Static {
     fn value() -> Self;
 }
@@ -218,7 +220,7 @@ impl Static for () {
     fn value() {}
 }
 
-/// Sets the handler's resource to that of its first parameter's type.
+/// Takes the handler's resource from the type of its first parameter.
 pub fn typed<K: Typed>(registration: &mut Registration) {
     let id = K::resource(&mut registration.needs);
     registration.subject = Some((id, decoder::<K>()));
@@ -226,7 +228,7 @@ pub fn typed<K: Typed>(registration: &mut Registration) {
     registration.metadata_only = K::metadata_only();
 }
 
-/// Sets the handler's resource to that which the attribute names. Objects are decoded as `K`.
+/// Takes the handler's resource from the attribute's arguments. Objects are decoded as `K`.
 pub fn named<K: Decodable>(
     registration: &mut Registration,
     group: &str,

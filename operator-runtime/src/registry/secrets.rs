@@ -1,8 +1,10 @@
 //! Works out which fields of which resources are secret, from the option `sensitive`.
 //!
 //! A field that one handler marks as sensitive is secret for the whole operator: for every other
-//! handler of that resource, in every version of the resource, and for each handler that reads
-//! such an object through a `Cache`, an `Index` or `Client`.
+//! handler of that resource, in every version of the resource, and for each handler that reads such
+//! an object through a `Cache`, an `Index` or `Client`. `Registry::new` works this out once. A
+//! [`Secrecy`] names the secret fields of one resource, and [`SecretKinds`] has those of all
+//! resources.
 
 use std::{any::TypeId, collections::BTreeSet, sync::Arc};
 
@@ -20,7 +22,7 @@ impl Registry {
         secret_kinds(&self.functions().collect::<Vec<_>>())
     }
 
-    /// Tells the planner of each watch which fields of its objects are secret.
+    /// Stores in each watch's rules which fields of its objects are secret.
     pub(super) fn set_secrecy(&mut self) {
         for position in 0..self.by_resource.len() {
             let secrecy = secrecy(self.functions(), &self.by_resource[position].spec.id);

@@ -1,4 +1,5 @@
-//! Finds what an installed CRD lacks of the operator's own CRD, for start-up and for `doctor`.
+//! Finds the fields that the operator's own CRD has and the CRD in the cluster lacks. Start-up and
+//! `doctor` report them.
 //!
 //! If a release is deployed before its CRD, the API server silently prunes each field that is new.
 //! The installed schema is read from the server's OpenAPI documents. Every user may read those, so
@@ -16,8 +17,9 @@ use super::fields::{find_schema, openapi_document};
 /// How many of the missing fields a message names.
 const NAMES_SHOWN: usize = 10;
 
-/// Says what the installed CRD of `id` lacks of the CRD `wanted`, in any version. Returns `None` if
-/// it lacks nothing. A version that is not served, or whose schema cannot be read, is passed over.
+/// Compares the installed CRD of `id` with the CRD `wanted`, version by version. Returns a text
+/// such as `v1 lacks spec.size`, or `None` if nothing is missing. A version that is not served, or
+/// whose schema cannot be read, is skipped.
 pub(crate) async fn stale_crd(api: &Api, id: &ResourceId, wanted: &Value) -> Option<String> {
     let mut lacking = Vec::new();
     for version in wanted["spec"]["versions"].as_array()? {

@@ -1,9 +1,10 @@
-//! Decides which watches an operator needs.
+//! Decides which watches an operator needs, while `Registry::new` builds the registry.
 //!
-//! All who use a resource share one watch of it, unless some reader wants other objects or less of
-//! each object. For example, a `Cache<PartialObjectMeta<Secret>>` gets a watch of metadata only,
-//! and a cache that `Operator::cache` has narrowed gets a watch with those selectors. A [`View`]
-//! names the purpose of a watch, and a resource has at most one watch for each view.
+//! All functions that use a resource share one watch of it, unless some function wants other
+//! objects or less of each object. For example, a `Cache<PartialObjectMeta<Secret>>` gets a watch
+//! of metadata only, and a cache that `Operator::cache` has narrowed gets a watch with those
+//! selectors. A [`View`] names the purpose of a watch, and a resource has at most one watch for
+//! each view.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +17,7 @@ use crate::{
     config::{CacheKey, CacheOptions, Config},
 };
 
-/// One watch, and those who use it.
+/// One watch, and the functions and caches that use it.
 #[derive(Default)]
 pub(super) struct SharedWatch {
     pub(super) handlers: Vec<Function>,
@@ -145,8 +146,9 @@ fn stored_whole(config: &Config, functions: &[Function]) -> Vec<ResourceId> {
     resources
 }
 
-/// Only an indexer can do with metadata alone. For a handler, the operator stores digests of the
-/// whole object, even if the handler takes a `PartialObjectMeta`.
+/// Whether a watch of metadata is enough for the function. That can be so only for an `on::index`
+/// function. For a handler, the operator detects edits by a digest of the whole object, even if the
+/// handler takes a `PartialObjectMeta`.
 fn needs_only_metadata(function: &Function) -> bool {
     let filter = &function.handler.filter;
     let reads_fields = !filter.fields.is_empty() || !filter.field_selector.is_empty();

@@ -152,14 +152,14 @@ impl<'a> Route<'a> {
     ) -> Option<Self> {
         for conversion in &registry.conversions {
             if kind == Some(conversion.kind.as_str())
-                && let Some([to_stored, _]) = conversion.routes.get(from)
-                && let Some([_, from_stored]) = conversion.routes.get(to)
+                && let Some(source_routes) = conversion.routes.get(from)
+                && let Some(target_routes) = conversion.routes.get(to)
             {
                 return Some(Self {
                     env,
                     registry,
                     conversion,
-                    steps: [to_stored.as_slice(), from_stored.as_slice()].concat(),
+                    steps: [&source_routes.to_stored[..], &target_routes.from_stored[..]].concat(),
                     source_schema: conversion.schemas.get(from).unwrap_or(&Value::Null),
                     target_schema: conversion.schemas.get(to).unwrap_or(&Value::Null),
                 });
