@@ -1,6 +1,8 @@
 //! `retry KIND`: asks for a retry of each object of a kind that may have a failed handler.
 //!
-//! The objects are listed a page at a time, and only the metadata of those to write is kept.
+//! A retry is asked for by writing the time into the object's *record*, the annotation in which the
+//! operator stores each handler's progress. The objects are listed a page at a time, and only the
+//! metadata of the objects to write to is kept in memory.
 
 use futures::{StreamExt, stream};
 use operator_core::{
@@ -34,7 +36,8 @@ struct Candidate<'a> {
     object: Object,
     /// The handlers whose failure is in the record.
     failed: Vec<String>,
-    /// A kept child of the object was deleted, and a retry would have it made anew.
+    /// A child that a handler made with `keeping().ensure`, such as a Secret with a generated
+    /// password, has been deleted. A retry would create that child again.
     has_missing_child: bool,
 }
 
@@ -58,8 +61,9 @@ pub(super) async fn run(
         candidates.extend(find_candidates(context, resource).await?);
     }
     let total = candidates.len();
-    let mut results =
-        stream::iter(candidates).map(|it| ask(context, it)).buffered(CONCURRENT_WRITES);
+    let mut results = stream::iter(candidates)
+        .map(|candidate| ask_for_retry(context, candidate))
+        .buffered(CONCURRENT_WRITES);
     let mut rows = Vec::new();
     while let Some(row) = results.next().await {
         rows.push(row);
@@ -95,7 +99,8 @@ async fn find_candidates<'a>(
 }
 
 /// Whether a handler that keeps no record, such as a reconciler, may have failed for the object.
-/// Only the running operator knows for sure, unless the handler has a condition.
+/// Only the running operator knows for sure, but a handler whose option `condition` shows as `True`
+/// in the status has not failed.
 fn may_have_unrecorded_failure(rules: &Rules, object: &Object) -> bool {
     rules.handlers.iter().any(|handler| {
         !handler.kind.is_recorded()
@@ -110,7 +115,7 @@ fn has_true_condition(handler: &Handler, object: &Object) -> bool {
     condition.is_some_and(|condition| condition["status"] == "True")
 }
 
-async fn ask(context: &CommandContext, candidate: Candidate<'_>) -> Row {
+async fn ask_for_retry(context: &CommandContext, candidate: Candidate<'_>) -> Row {
     let Candidate { id, object, failed, has_missing_child } = candidate;
     let mut row = Row {
         namespace: object.namespace().map(str::to_owned),
@@ -118,7 +123,8 @@ async fn ask(context: &CommandContext, candidate: Candidate<'_>) -> Row {
         handlers: failed,
         error: None,
     };
-    // A new child may mean a new password for existing data. A person decides that for one object.
+    // Creating the child again may mean a new password for existing data. So a person must ask for
+    // that by naming the object.
     if has_missing_child {
         row.error = Some("a missing child would be made anew; name this object to do that".into());
         return row;

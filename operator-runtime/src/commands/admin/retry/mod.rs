@@ -37,7 +37,8 @@ pub(crate) async fn run(context: &CommandContext, target: &str) -> Result<Report
         )));
     };
     let failed = failed_handlers(&record);
-    let missing = record.children().notes().missing.clone();
+    // The children from `keeping().ensure` that somebody has deleted. A retry creates them again.
+    let missing_children = record.children().notes().missing.clone();
     let is_paused = object.is_paused_for(&context.registry.name);
 
     let mut has_asked = false;
@@ -57,7 +58,7 @@ pub(crate) async fn run(context: &CommandContext, target: &str) -> Result<Report
         format!("asked the operator to retry {} for {name}\n", failed.join(", "))
     };
     if has_asked {
-        for child in missing {
+        for child in missing_children {
             text.push_str(&format!("the missing child {child} will be made anew\n"));
         }
     }
@@ -80,7 +81,7 @@ fn writable_record(object: &Object, annotation: &str) -> Option<Record> {
     }
 }
 
-/// The keys of the handlers whose last attempt failed, or said that it waits.
+/// The keys of the handlers whose last attempt failed, or returned `Waiting`.
 fn failed_handlers(record: &Record) -> Vec<String> {
     let mut keys = Vec::new();
     for (key, entry) in record.entries.iter() {
@@ -100,10 +101,12 @@ fn has_unrecorded_handler(context: &CommandContext, id: &ResourceId) -> bool {
     functions.spec.rules.handlers.iter().any(|handler| !handler.kind.is_recorded())
 }
 
+/// The patch that asks for a retry, by putting the current time into the record. `None` if the
+/// record must not be rewritten.
 fn retry_request(object: &Object, annotation: &str) -> Option<MetadataPatch> {
     let mut record = writable_record(object, annotation)?;
     // The record's sequence number `seq` is not raised. A running operator may have a newer copy in
-    // memory, and must not take this record for the newer one.
+    // memory, and a higher `seq` would make the operator prefer this older record.
     record.retry = Some(clock::now());
     let mut patch = MetadataPatch::default();
     patch.annotations.insert(annotation.to_owned(), record.encode(object.uid()).into());
