@@ -3,10 +3,11 @@
 //! The store holds JSON, and each handler names a type of its own for it. An error here names the
 //! field and what was expected, but never the value, which may be secret.
 //!
-//! After a rollback, a status can hold what only the newer release's type decodes, such as a new
-//! variant of an enum. Users cannot repair that by editing the spec, so [`decode`] leaves such
-//! members out, and the object is still handled. A webhook gets [`BadStatus::Refuse`] instead: it
-//! must not judge, or convert and store, a status that has lost members.
+//! After the operator is rolled back, a status can hold values that only the newer release can
+//! decode, such as a new variant of an enum. Users cannot repair that by editing the spec, so
+//! [`decode`] leaves out those *members* (keys of a JSON map), and the object is still handled. A
+//! webhook gets [`BadStatus::Refuse`] instead: it must not judge, or convert and store, a status
+//! that has lost members.
 
 mod status;
 
@@ -20,6 +21,7 @@ use operator_core::{
     status::{CONDITIONS, OBSERVED_GENERATION},
 };
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::{
     error::short_name,
@@ -61,10 +63,10 @@ pub(crate) enum BadStatus {
 /// An object as a user's type.
 pub(crate) struct Decoded<K> {
     pub(crate) object: K,
-    /// Members of the status were left out. A handler that has read such an object has a partial
-    /// view, and must prune no children.
+    /// Members of the status were left out. A handler that has read such an object may want fewer
+    /// children than it should, so `Children::sync` prunes nothing after that read.
     pub(crate) is_partial: bool,
-    /// The status has data, and was left out whole.
+    /// `Some`, with the reason, if the status has data and was left out whole.
     pub(crate) lost_status: Option<LostStatus>,
 }
 
@@ -101,7 +103,8 @@ pub(crate) fn decode_with<K: DeserializeOwned>(
     Err(format!("the object does not decode as {}: {why}", short_name::<K>()))
 }
 
-/// Decodes an object, and treats an incomplete status as no status.
+/// Decodes an object. A status that lacks a required field counts as no status. A member of the
+/// status that does not decode is treated as `bad_status` says.
 ///
 /// Each handler writes only its own part of the status. So the status may hold a condition while a
 /// required field is still missing, and the handler that would fill in that field must still run.
@@ -137,15 +140,16 @@ fn decode_leniently<K: DeserializeOwned>(
 /// Whether the status has more than what the SDK itself writes there.
 fn has_data_in_status(json: &[u8]) -> bool {
     let status = operator_core::json::find(json, &["status"]).and_then(operator_core::json::parse);
-    let mut members = status.iter().filter_map(|status| status.as_object()).flatten();
-    members.any(|(member, _)| member != CONDITIONS && member != OBSERVED_GENERATION)
+    let Some(Value::Object(members)) = status else { return false };
+    members.keys().any(|member| member != CONDITIONS && member != OBSERVED_GENERATION)
 }
 
 fn decode_with_path<K: DeserializeOwned>(json: &[u8]) -> Result<K, PathError> {
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json))
 }
 
-/// serde gives its errors no kinds, so only the text tells a missing field from a wrong value.
+/// Whether the error is about something that is missing, and not about a wrong value. serde gives
+/// its errors no kinds, so only the text tells the two apart.
 fn is_incomplete(error: &PathError) -> bool {
     const INCOMPLETE: [&str; 3] = ["missing field", "no variant of enum", "data did not match"];
     let text = error.inner().to_string();
@@ -172,11 +176,12 @@ fn without_status(json: &[u8]) -> Option<Vec<u8>> {
 ///
 /// A message reads like `invalid type: string "hunter2", expected u32 at line 1 column 9`.
 fn problem_without_value(error: &PathError) -> String {
-    const QUOTE_NO_VALUE: [&str; 3] = ["missing field", "recursion limit", "data did not match"];
+    const MESSAGES_WITHOUT_A_VALUE: [&str; 3] =
+        ["missing field", "recursion limit", "data did not match"];
     let text = problem(error);
     if let Some((_found, expected)) = text.rsplit_once(", expected ") {
         format!("expected {expected}")
-    } else if QUOTE_NO_VALUE.iter().any(|start| text.starts_with(start)) {
+    } else if MESSAGES_WITHOUT_A_VALUE.iter().any(|start| text.starts_with(start)) {
         text
     } else {
         "the value is not valid".into()

@@ -1,4 +1,5 @@
-//! Finds the members of a status that a user's type cannot decode, and leaves them out.
+//! Finds the members of a status that a user's type cannot decode, and leaves them out. A *member*
+//! is a key of a JSON map. `decode_with` calls this code after an object has failed to decode.
 //!
 //! serde stops at the first error. So the member at the error's path is removed and the object is
 //! decoded again, until it decodes. If the removed member was required, the next error is at the
@@ -14,8 +15,9 @@ use serde_path_to_error::Segment;
 
 use super::{PathError, is_incomplete, problem};
 
-/// Each removal decodes the object again. After this many removals, as for a long list in which
-/// every item is bad, whole members of the status go. After twice as many, the status goes.
+/// Each removal decodes the object again, so a long list in which every item is bad would take too
+/// long. After this many removals, the whole top-level member of the status that has the error is
+/// removed. After twice as many, the whole status is removed.
 const MOST_EXACT_REMOVALS: usize = 64;
 /// How many members of one map are tried, when an error does not say which member is bad.
 const MOST_SUSPECTS: usize = 64;
@@ -27,7 +29,7 @@ const MOST_REMEMBERED: usize = 100_000;
 /// Decodes an object as the user's type, and returns the error if there is one.
 type Check = fn(&[u8]) -> Option<PathError>;
 
-/// One step of the way from an object to a value inside the object.
+/// One segment of a path into an object: a key of a map, or an index of a list.
 #[derive(Clone)]
 enum Step {
     Member(String),
@@ -35,7 +37,7 @@ enum Step {
 }
 
 /// Returns `json` without the members of its status that do not decode, and warns of them. `error`
-/// is why `json` does not decode. It fails if something outside the status does not decode.
+/// is why `json` does not decode. This fails if something outside the status does not decode.
 pub(super) fn leave_out_bad_members(
     json: &[u8],
     mut error: PathError,
@@ -50,8 +52,10 @@ pub(super) fn leave_out_bad_members(
     while is_in_status(&error) {
         let mut path = existing_path(&object, &error);
         if removals >= 2 * MOST_EXACT_REMOVALS {
+            // Only `status` is left of the path.
             path.truncate(1);
         } else if removals >= MOST_EXACT_REMOVALS {
+            // Only `status.<member>` is left of the path.
             path.truncate(2);
         } else if let Some(member) = find_bad_member(&object, &path, &error, check) {
             path.push(member);
@@ -151,7 +155,8 @@ fn remove(object: &mut Value, path: &[Step]) -> Option<Value> {
     }
 }
 
-/// Such as `status.members[].role`. An index would mislead, since each removal shifts the items.
+/// The path as text, such as `status.members[].role`. An index would mislead, since each removal
+/// shifts the items.
 fn describe(path: &[Step]) -> String {
     let mut text = String::new();
     for step in path {
@@ -164,8 +169,8 @@ fn describe(path: &[Step]) -> String {
     text
 }
 
-/// An object is decoded for each call and each read of a cache. The warning is given once for the
-/// object and these members.
+/// Warns that these members were left out. An object is decoded for each call and each read of a
+/// cache, so the warning is given only once for the same object and members.
 fn warn_once(object: &Object, left_out: &BTreeSet<String>) {
     static WARNED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
     let mut warned = WARNED.lock();
