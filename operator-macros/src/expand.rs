@@ -63,7 +63,11 @@ fn entry(attribute: Attribute, options: &Options, signature: &Signature) -> Toke
     let name = signature.name.unraw().to_string();
     let callable = callable(attribute, signature);
     let mut statements = quote! {
-        let __place = (::core::module_path!(), ::core::file!(), ::core::line!());
+        let __place = __plumbing::Place {
+            module: ::core::module_path!(),
+            file: ::core::file!(),
+            line: ::core::line!(),
+        };
         let __attribute = __plumbing::Attribute::#variant;
         let mut __entry = __plumbing::Registration::new(__attribute, #name, __place, #callable);
     };

@@ -52,6 +52,16 @@ const METADATA: &str =
 const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
+/// How [`Api::stream`] opens a watch.
+#[derive(Clone, Copy)]
+pub struct WatchOptions {
+    /// Ask for `PartialObjectMetadata` in place of whole objects.
+    pub metadata_only: bool,
+    /// Share a connection with other watches, because the operator has too many watches to give
+    /// each its own. This has no effect if the program has passed in its own client.
+    pub shares_connection: bool,
+}
+
 /// How long a request may take, and how large its reply may be.
 #[derive(Clone, Copy)]
 struct Limits {
@@ -169,21 +179,14 @@ impl Api {
         serde_json::from_slice(&self.page(path).await?).map_err(|_| garbled())
     }
 
-    /// Opens a watch, and returns its body. Set `one_of_many` if the operator has too many watches
-    /// to give each a connection of its own. The watch then shares its connection with other
-    /// watches, unless the program has passed in its own client.
-    pub async fn stream(
-        &self,
-        path: &str,
-        metadata_only: bool,
-        one_of_many: bool,
-    ) -> Result<ReplyBody, Failure> {
+    /// Opens a watch, and returns its body.
+    pub async fn stream(&self, path: &str, options: WatchOptions) -> Result<ReplyBody, Failure> {
         let mut request = get_request(path)?;
-        if one_of_many {
+        if options.shares_connection {
             request.extensions_mut().insert(Multiplexed);
         }
         let headers = request.headers_mut();
-        if metadata_only {
+        if options.metadata_only {
             headers.insert(header::ACCEPT, HeaderValue::from_static(METADATA));
         }
         // Ask for no compression: a compressor buffers its output, which would delay the events.

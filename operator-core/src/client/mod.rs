@@ -33,7 +33,7 @@ mod transport;
 mod verb;
 
 pub use self::{
-    api::{Api, LARGE_OBJECT, PAGE_LIMIT, RequestObserver},
+    api::{Api, LARGE_OBJECT, PAGE_LIMIT, RequestObserver, WatchOptions},
     body::{OBJECT_LIMIT, ReplyBody, garbled},
     credentials::Credentials,
     discovery::{Discovered, discover, is_served, other_version},

@@ -23,7 +23,8 @@ const MESSAGE_LIMIT: usize = 900;
 pub enum Cause {
     /// The server saw no credentials.
     Anonymous,
-    /// The credentials have expired, or were never valid.
+    /// The credentials have expired, or were never valid (HTTP 401). This is not Kubernetes' status
+    /// reason `Expired`, which is [`OutOfHistory`](Self::OutOfHistory).
     Expired,
     /// RBAC does not allow the user this verb on this resource.
     Rbac,
@@ -39,11 +40,12 @@ pub enum Cause {
     Conflict,
     /// An object of that name exists.
     AlreadyExists,
-    /// The object or its namespace does not exist, or the name now belongs to another UID.
+    /// The object or its namespace does not exist (HTTP 404), or the name now belongs to another
+    /// UID. This is not HTTP 410 Gone, which is [`OutOfHistory`](Self::OutOfHistory).
     Gone,
-    /// The server does not serve that resource or subresource.
+    /// The server does not serve that resource or subresource, as when its CRD is not installed.
     NotServed,
-    /// A `resourceVersion` or continue token is outside the server's history.
+    /// A `resourceVersion` or continue token is outside the server's history, as in HTTP 410 Gone.
     OutOfHistory,
     /// The request can never succeed as it is.
     Invalid,
@@ -65,6 +67,16 @@ pub enum Denier {
     Policy(String),
     /// Pod Security admission.
     PodSecurity,
+}
+
+/// Why admission refused an owner reference that has `blockOwnerDeletion`.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlockOwnerDeletionRefusal {
+    /// The operator may not update the owner's `finalizers`.
+    LacksPermission,
+    /// Any other reason, such as an owner's kind that the server does not know yet.
+    Other,
 }
 
 /// What to do about a failure.
@@ -127,16 +139,19 @@ impl Failure {
         self.is_immutable
     }
 
-    /// `Some` if admission refused an owner reference's `blockOwnerDeletion`. The value is `true`
-    /// if the operator may not update the owner's `finalizers`, and `false` for another reason,
-    /// such as an owner's kind that the server does not know yet.
+    /// Why admission refused an owner reference's `blockOwnerDeletion`; `None` if the request
+    /// failed for anything else.
     #[doc(hidden)]
-    pub fn refuses_blocking(&self) -> Option<bool> {
+    pub fn block_owner_deletion_refusal(&self) -> Option<BlockOwnerDeletionRefusal> {
         if self.cause != Cause::Forbidden {
             return None;
         }
         let (_, why) = self.message.split_once("cannot set blockOwnerDeletion")?;
-        Some(why.contains("finalizers"))
+        if why.contains("finalizers") {
+            Some(BlockOwnerDeletionRefusal::LacksPermission)
+        } else {
+            Some(BlockOwnerDeletionRefusal::Other)
+        }
     }
 
     /// Classifies an error of kube's client; `None` if the server and the network are not to blame.

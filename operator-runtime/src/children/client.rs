@@ -9,7 +9,7 @@ use operator_core::{
     backoff::fingerprint,
     children::{self, LiveChild, Parent},
     client::{Pages, Selection, Verb, garbled},
-    failure::{Cause, Failure},
+    failure::{BlockOwnerDeletionRefusal, Cause, Failure},
     json::{patch, raw::RawObject},
     object::Object,
     planner::{self, HandlerKind},
@@ -259,10 +259,9 @@ impl ChildClient {
         body: &Value,
     ) -> Result<Bytes, Failure> {
         let sent = self.send_once(verb, path, body).await;
-        let Some(lacks_permission) = sent.as_ref().err().and_then(Failure::refuses_blocking) else {
-            return sent;
-        };
-        if lacks_permission {
+        let Err(failure) = &sent else { return sent };
+        let Some(refusal) = failure.block_owner_deletion_refusal() else { return sent };
+        if refusal == BlockOwnerDeletionRefusal::LacksPermission {
             let message = format!(
                 "the owner reference has blockOwnerDeletion, for which this cluster asks `update` \
                  on {}/finalizers",

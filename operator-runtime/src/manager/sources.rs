@@ -46,7 +46,7 @@ pub(super) async fn run(env: Env, registry: Arc<Registry>) {
 async fn run_whenever_active(env: &Env, registry: &Registry, function: &Function) {
     let cluster = &env.cluster;
     loop {
-        let holds_a_lease = cluster.ownership.until_holds_any(true);
+        let holds_a_lease = cluster.ownership.until_holds_a_shard();
         if cluster.stopping.run_until_cancelled(holds_a_lease).await.is_none() {
             return;
         }
@@ -78,7 +78,7 @@ async fn run_until_stopped(
 /// Cancels `stop` when this replica holds no Lease any more. Returns when the source's grace period
 /// is over.
 async fn stop_when_inactive(cluster: &Cluster, function: &Function, stop: &CancellationToken) {
-    let holds_no_lease = cluster.ownership.until_holds_any(false);
+    let holds_no_lease = cluster.ownership.until_holds_no_shard();
     stop.run_until_cancelled(holds_no_lease).await;
     stop.cancel();
     // A source with no `Stop` parameter cannot learn that it should return, so it gets no time.

@@ -69,11 +69,15 @@ impl Ownership {
         self.last_acquired.subscribe()
     }
 
-    /// With `true`, waits until this replica has a shard. With `false`, waits until it has none.
-    pub(crate) async fn until_holds_any(&self, wanted: bool) {
-        let mut holds_any = self.holds_any.subscribe();
+    /// Waits until this replica has at least one shard.
+    pub(crate) async fn until_holds_a_shard(&self) {
         // The wait fails only if the sender is dropped, and the sender is part of `self`.
-        let _ = holds_any.wait_for(|holds| *holds == wanted).await;
+        let _ = self.holds_any.subscribe().wait_for(|holds_any| *holds_any).await;
+    }
+
+    /// Waits until this replica has no shard.
+    pub(crate) async fn until_holds_no_shard(&self) {
+        let _ = self.holds_any.subscribe().wait_for(|holds_any| !*holds_any).await;
     }
 
     /// Records Leases that this replica has just taken.

@@ -15,7 +15,7 @@ use operator_core::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::registration::{Attribute, Options, Registration};
+use super::registration::{Attribute, Options, Place, Registration};
 use crate::{
     Error,
     children::sweep::sweep,
@@ -72,7 +72,7 @@ impl Function {
     /// The built-in delete handler of a resource whose handlers make children. It deletes the
     /// children that the garbage collector cannot find, such as those in another namespace.
     pub(super) fn sweeper(parents: &ResourceId) -> Self {
-        let place = (module_path!(), file!(), line!());
+        let place = Place { module: module_path!(), file: file!(), line: line!() };
         let handler = Handler::new(SWEEPER_NAME, HandlerKind::Sweep, None);
         let labels =
             HandlerLabels { resource: parents.to_string(), handler: handler.key.to_string() };
@@ -285,7 +285,7 @@ mod tests {
 
     /// The key of a function named `f` with this attribute, and only the options that it requires.
     fn key(attribute: Attribute) -> Arc<str> {
-        let mut registration = Registration::new(attribute, "f", ("", "", 0), callable(sweep));
+        let mut registration = Registration::new(attribute, "f", Place::default(), callable(sweep));
         match attribute {
             Attribute::Field => registration.options.field = &["spec.size"],
             Attribute::Timer => registration.options.interval = Some(Duration::from_secs(1)),

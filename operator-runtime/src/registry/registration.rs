@@ -47,8 +47,7 @@ pub struct Registration {
     pub(crate) attribute: Attribute,
     /// The function's name.
     pub(crate) function: &'static str,
-    /// The attribute's module, file and line.
-    pub(crate) place: (&'static str, &'static str, u32),
+    pub(crate) place: Place,
     pub(crate) call: Callable,
     /// The resource of the function's object, and the decoder for the first parameter's type.
     /// `None` for a function that has no object, such as an `on::startup` handler.
@@ -65,6 +64,16 @@ pub struct Registration {
     /// What the extractors need: those of the function, and those of the functions that its options
     /// name.
     pub(crate) needs: Needs,
+}
+
+/// Where an attribute is in the user's source code. Places sort by module, file and then line,
+/// which is the order in which handlers run.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    /// The path of the module, such as `my_operator::backups`.
+    pub module: &'static str,
+    pub file: &'static str,
+    pub line: u32,
 }
 
 /// An attribute's options, as the user gave them. The macro has checked each value against the
@@ -133,12 +142,7 @@ pub(crate) struct RelatedWatch {
 
 impl Registration {
     /// A registration with no resource, no option and no extractor yet.
-    pub fn new(
-        attribute: Attribute,
-        function: &'static str,
-        place: (&'static str, &'static str, u32),
-        call: Callable,
-    ) -> Self {
+    pub fn new(attribute: Attribute, function: &'static str, place: Place, call: Callable) -> Self {
         Self {
             options: Options::default(),
             returns_a_value: false,
@@ -164,13 +168,12 @@ impl Registration {
 
     /// The path of the module that contains the function.
     pub(crate) fn module(&self) -> &'static str {
-        let (module, _file, _line) = self.place;
-        module
+        self.place.module
     }
 
     /// The function's name and location, for error messages.
     pub(crate) fn describe(&self) -> String {
-        let (_module, file, line) = self.place;
+        let Place { file, line, .. } = self.place;
         format!("`{}` ({file}:{line})", self.function)
     }
 

@@ -8,7 +8,7 @@ use std::{ops::RangeInclusive, pin::pin, time::Duration};
 
 use http_body_util::BodyExt;
 use operator_core::{
-    client::{OBJECT_LIMIT, ReplyBody, garbled},
+    client::{OBJECT_LIMIT, ReplyBody, WatchOptions, garbled},
     failure::{Cause, Failure, Reply, Request, classify},
     json::raw::{Lines, WatchLine},
     resource::Version,
@@ -115,7 +115,8 @@ impl Reflector<'_> {
         let _permit = self.shared.watch_requests.acquire().await;
         let shares_connection = self.namespace.is_some()
             && self.cluster.namespaces().len().is_some_and(|count| count > FEW_NAMESPACES);
-        self.cluster.api.stream(&url, selection.metadata_only, shares_connection).await
+        let options = WatchOptions { metadata_only: selection.metadata_only, shares_connection };
+        self.cluster.api.stream(&url, options).await
     }
 
     /// Ends when this replica has acquired a Lease after the last list was requested. It never ends

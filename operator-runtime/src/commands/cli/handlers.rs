@@ -33,9 +33,9 @@ fn row(function: &Function) -> [String; 4] {
         // A handler such as `on::startup` is for no resource.
         None => String::new(),
     };
-    let (_module, file, line) = function.registration.place;
+    let place = function.registration.place;
     let key = function.handler.key.to_string();
-    [resource, key, options_of(function).join("; "), format!("{file}:{line}")]
+    [resource, key, options_of(function).join("; "), format!("{}:{}", place.file, place.line)]
 }
 
 /// The column FILTER: the options of the handler's attribute that decide when the handler runs.

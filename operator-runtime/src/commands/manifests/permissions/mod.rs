@@ -225,7 +225,8 @@ impl Collector<'_> {
     /// Warns of each handler that takes `Client` but declares no permission.
     fn warn_of_undeclared_clients(&mut self) {
         for Function { registration, .. } in self.registry.functions() {
-            let (module, file, _line) = registration.place;
+            let module = registration.place.module;
+            let file = registration.place.file;
             let function = registration.function;
             let has_attribute = self
                 .rbac_attributes
