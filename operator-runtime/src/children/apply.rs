@@ -212,7 +212,7 @@ impl ChildClient {
     /// `redo` is the cause to name if this child has to be created again and again.
     pub(super) async fn create(&self, request: &Request<'_>, redo: &Redo) -> Result<Step> {
         // A reconciler with `while_deleting` would otherwise undo a delete handler's `delete_all`.
-        let is_reconciler = self.context.0.run.cause == planner::Cause::Reconcile;
+        let is_reconciler = self.context.call.run.cause == planner::Cause::Reconcile;
         if is_reconciler && self.parent_state.lock().is_torn_down(self.kind().index) {
             return Err(
                 Waiting::new("a delete handler is deleting the children of this kind").into()

@@ -72,7 +72,7 @@ impl ChildClient {
     pub(super) fn new(context: &Context, resource: ResourceIndex) -> Result<Self> {
         let (scope, parents) = context.scope()?;
         let parent_state = scope.parent_state.clone().context("`Children` was not declared")?;
-        let is_daemon = context.0.run.cause == planner::Cause::Daemon;
+        let is_daemon = context.call.run.cause == planner::Cause::Daemon;
         let record_at_call =
             if is_daemon { None } else { Some(parent_state.lock().record.clone()) };
         Ok(Self {
@@ -104,7 +104,7 @@ impl ChildClient {
 
     /// The name of the handler that is running.
     pub(super) fn handler(&self) -> &str {
-        &self.parents().rules.handlers[self.context.0.run.handler].name
+        &self.parents().rules.handlers[self.context.call.run.handler].name
     }
 
     /// Whether the parent has a handler of this name and of such a kind.
@@ -285,7 +285,7 @@ impl ChildClient {
             let message = "this replica no longer handles the parent";
             return Err(Failure::new(Cause::Unavailable, message));
         }
-        if let Some(misuse) = self.context.0.misuse.get() {
+        if let Some(misuse) = self.context.call.misuse.get() {
             return Err(Failure::new(Cause::Invalid, misuse));
         }
         self.cluster.api.write(verb, path, body).await
@@ -350,7 +350,7 @@ impl ChildClient {
     /// Keeps the watch event for this change from triggering the reconciler that made it.
     pub(super) fn note_own(&self, change: ChildChange) {
         if let Some(own_writes) = &self.scope.own_writes {
-            own_writes.note(change, &self.context.0.key);
+            own_writes.note(change, &self.context.call.key);
         }
     }
 
@@ -363,7 +363,7 @@ impl ChildClient {
     /// Fails the attempt, and stops its writes of children: the handler has been told that a child
     /// does not exist, and could otherwise make a second one.
     pub(super) fn note_misuse(&self, misuse: &Permanent) {
-        self.context.0.misuse.get_or_init(|| misuse.to_string());
+        self.context.call.misuse.get_or_init(|| misuse.to_string());
     }
 
     /// Counts in `operator_children_total`.

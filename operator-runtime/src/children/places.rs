@@ -58,7 +58,7 @@ impl ChildClient {
 
     /// Tells this handler's writes of this kind from the other writes for the parent.
     pub(super) fn writer(&self) -> Writer {
-        Writer { kind: self.kind().index, handler: self.context.0.run.handler }
+        Writer { kind: self.kind().index, handler: self.context.call.run.handler }
     }
 
     /// A child as the record's notes name it. The parent's own namespace is left out, so that the

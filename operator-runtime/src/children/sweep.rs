@@ -38,7 +38,7 @@ const NAMES_SHOWN: usize = 5;
 
 pub(crate) async fn sweep(context: Context) -> Result<Read> {
     let clients = ChildClient::for_each_kind(&context)?;
-    let is_foreground = context.0.run.is_foreground();
+    let is_foreground = context.call.run.is_foreground();
     if !is_foreground && was_orphaned(&clients).await? {
         return Ok(Returned::default().into());
     }

@@ -156,7 +156,7 @@ impl Attempt {
 
 impl Extract for Attempt {
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let run = &context.0.run;
+        let run = &context.call.run;
         let idempotency_key = match context.scope() {
             Ok((scope, resource)) => run.idempotency_key(&resource.rules, scope.object.uid()),
             // A call with no object, such as that of an `on::startup` handler, is told apart by the

@@ -49,7 +49,7 @@ impl Extract for Client {
         let client = CallClient {
             client: api.client().clone(),
             metrics: cluster.metrics.clone(),
-            readable: context.0.readable.clone(),
+            readable: context.call.readable.clone(),
             secrets: Arc::downgrade(context.secrets()),
         };
         let service = tower::service_fn(move |request| client.clone().send(request));

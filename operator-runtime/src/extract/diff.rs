@@ -149,12 +149,12 @@ impl Extract for Diff {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let call = Some(Arc::downgrade(&context.0));
-        if let Some(admission) = &context.0.admission {
+        let call = Some(Arc::downgrade(&context.call));
+        if let Some(admission) = &context.call.admission {
             return Ok(Self { changes: admission.changes.clone(), call });
         }
         let (scope, resource) = context.scope()?;
-        Ok(Self { changes: resource.rules.changes(&context.0.run, &scope.object), call })
+        Ok(Self { changes: resource.rules.changes(&context.call.run, &scope.object), call })
     }
 }
 
@@ -206,12 +206,12 @@ impl<K: Decodable> Extract for Old<K> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        if let Some(admission) = &context.0.admission {
+        if let Some(admission) = &context.call.admission {
             let old = admission.old.as_ref().and_then(|old| K::deserialize(old.value()).ok());
             return Ok(Self(old));
         }
         let (scope, _) = context.scope()?;
-        let recorded = context.0.run.old.as_ref().and_then(|old| old.whole());
+        let recorded = context.call.run.old.as_ref().and_then(|old| old.whole());
         let Some(mut old) = recorded.cloned() else { return Ok(Self(None)) };
         // The record leaves out what never changes, but `K` may need those fields to decode.
         let object = &scope.object;

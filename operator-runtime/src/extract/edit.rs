@@ -153,14 +153,14 @@ impl Edit {
     /// In a webhook this always fails, since the edits go out with the webhook's answer.
     pub async fn commit(&self) -> anyhow::Result<()> {
         let Some(context) = &self.context else { return Ok(()) };
-        if context.0.admission.is_some() {
+        if context.call.admission.is_some() {
             bail!(Permanent::new(
                 "a webhook's edits go out with its answer, and cannot be committed"
             ));
         }
         // An earlier method got bad input, and its change was left out. The handler must not go on
         // as if that change had been stored.
-        if let Some(misuse) = context.0.misuse.get() {
+        if let Some(misuse) = context.call.misuse.get() {
             bail!(Permanent::new(misuse.clone()));
         }
         context.checkpoint(Checkpoint::Commit).await.context("cannot commit the edits")
@@ -211,7 +211,7 @@ impl Edit {
         if let PatchSink::Sent(_) = &*self.sink {
             tracing::warn!("{}", context.secrets().scrub(&why));
         }
-        context.0.misuse.get_or_init(|| why);
+        context.call.misuse.get_or_init(|| why);
     }
 }
 
@@ -228,7 +228,7 @@ impl Extract for Edit {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let sink = match &context.0.admission {
+        let sink = match &context.call.admission {
             Some(admission) => admission.edit.clone(),
             None => {
                 let (scope, _) = context.scope()?;

@@ -63,7 +63,7 @@ struct SecretSource {
 
 impl SecretSource {
     fn of(context: &Context, index: TypeId) -> Option<Self> {
-        let secret_indexes = &context.0.readable.secret_indexes;
+        let secret_indexes = &context.call.readable.secret_indexes;
         let (_, indexed_kind) = secret_indexes.iter().find(|(id, _)| *id == index)?;
         // Neither lookup fails: a call that has an index has a cluster, which watches that kind.
         let cluster = context.cluster().ok()?.clone();

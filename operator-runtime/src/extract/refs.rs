@@ -119,7 +119,7 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
         let problem = format!("{} does not exist", Self::describe(&name));
         let mut waiting = Waiting::new(problem.clone());
         if let Source::Cluster(context) = &self.source {
-            match context.0.run.cause {
+            match context.call.run.cause {
                 Cause::Reconcile => waiting = waiting.after(RECONCILER_POLL_INTERVAL),
                 Cause::Delete => warn_of_blocked_deletion(context, &problem),
                 _ => {}
@@ -195,7 +195,8 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
 fn warn_of_blocked_deletion(context: &Context, problem: &str) {
     let Some(object) = context.subject() else { return };
     // The previous attempt has given this warning, if it waited for the same object.
-    let has_warned = context.0.run.last_error.as_ref().is_some_and(|last| last.contains(problem));
+    let has_warned =
+        context.call.run.last_error.as_ref().is_some_and(|last| last.contains(problem));
     if has_warned || !object.is_deleting() {
         return;
     }
@@ -281,7 +282,7 @@ async fn get(cluster: Arc<Cluster>, path: String) -> Reply {
 /// The JSON of what a read has found. Its secret values are noted before the handler gets them.
 fn hand_out(context: &Context, id: &ResourceId, found: Found) -> Option<Arc<[u8]>> {
     let json = found?.json.text();
-    let secrecy = context.0.readable.secret_kinds.of(id);
+    let secrecy = context.call.readable.secret_kinds.of(id);
     if !secrecy.is_empty() {
         context.secrets().note_reference(&secrecy, &json);
     }
@@ -295,7 +296,7 @@ fn depend(
     watch: &cluster::Resource,
     name: &ObjectName,
 ) -> Result<Option<Arc<Dependency>>> {
-    let Some(scope) = &context.0.scope else { return Ok(None) };
+    let Some(scope) = &context.call.scope else { return Ok(None) };
     let Some(dependencies) = &scope.dependencies else { return Ok(None) };
     let key = (watch.index, name.key());
     let mut read_so_far = dependencies.current.lock();
@@ -304,7 +305,7 @@ fn depend(
         "one run cannot refer to more than {MOST_IN_ONE_RUN} objects; use a `Cache`"
     );
     let dependency = read_so_far.entry(key).or_insert_with_key(|(_, object_key)| {
-        Arc::new(watch.references.depend(object_key, &scope.entry, context.0.run.handler))
+        Arc::new(watch.references.depend(object_key, &scope.entry, context.call.run.handler))
     });
     Ok(Some(dependency.clone()))
 }
@@ -344,7 +345,7 @@ impl<K: Resource<DynamicType = ()> + 'static> Extract for Refs<K> {
 
     fn extract(context: &Context) -> Result<Self> {
         let id = ResourceId::of::<K>();
-        ensure!(context.0.readable.references.contains(&id), undeclared("Refs"));
+        ensure!(context.call.readable.references.contains(&id), undeclared("Refs"));
         Ok(Self { source: Source::Cluster(context.clone()), kind: PhantomData })
     }
 }

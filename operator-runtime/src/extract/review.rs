@@ -128,7 +128,7 @@ impl Extract for Review {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let admission = context
-            .0
+            .call
             .admission
             .as_ref()
             .context("only `on::validate` and `on::mutate` have a `Review`")?;

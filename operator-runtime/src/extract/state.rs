@@ -49,6 +49,6 @@ impl<T: Send + Sync + 'static> Extract for State<T> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        context.0.states.get().map(Self).ok_or_else(|| undeclared("State"))
+        context.call.states.get().map(Self).ok_or_else(|| undeclared("State"))
     }
 }

@@ -169,6 +169,6 @@ impl Extract for Steps {
     }
 
     fn extract(context: &Context) -> Result<Self> {
-        Ok(Self::resuming(Some(context.clone()), context.0.run.steps.clone()))
+        Ok(Self::resuming(Some(context.clone()), context.call.run.steps.clone()))
     }
 }

@@ -53,6 +53,6 @@ impl Extract for Stop {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        Ok(Self(context.0.stop.clone()))
+        Ok(Self(context.call.stop.clone()))
     }
 }

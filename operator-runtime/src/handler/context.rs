@@ -46,7 +46,9 @@ pub(crate) struct Env {
 
 /// One call of one handler; what [`Extract`](super::Extract) builds from.
 #[derive(Clone)]
-pub struct Context(pub(crate) Arc<Call>);
+pub struct Context {
+    pub(crate) call: Arc<Call>,
+}
 
 /// The contents of a [`Context`], which can still be changed before the call begins.
 #[derive(Clone)]
@@ -195,25 +197,25 @@ impl Context {
 
     /// The stored object that the call is about, or the object of its admission request.
     pub(crate) fn subject(&self) -> Option<&Object> {
-        match &self.0.scope {
+        match &self.call.scope {
             Some(scope) => Some(&scope.object),
-            None => self.0.admission.as_ref().map(|admission| &admission.object),
+            None => self.call.admission.as_ref().map(|admission| &admission.object),
         }
     }
 
     /// The handler's key, such as `provision/create`.
     pub fn handler(&self) -> &str {
-        &self.0.key
+        &self.call.key
     }
 
     pub(crate) fn cluster(&self) -> Result<&Arc<Cluster>> {
-        self.0.cluster.as_ref().context("there is no cluster to talk to before logging in")
+        self.call.cluster.as_ref().context("there is no cluster to talk to before logging in")
     }
 
     /// The call's stored object and that object's resource. Fails if the call has no such object.
     pub(crate) fn scope(&self) -> Result<(&ObjectScope, &Resource)> {
         let scope = self
-            .0
+            .call
             .scope
             .as_ref()
             .context("this extractor needs an object, and the call has none")?;
@@ -221,7 +223,7 @@ impl Context {
     }
 
     pub(crate) fn secrets(&self) -> &Arc<Secrets> {
-        self.0.secrets()
+        self.call.secrets()
     }
 
     /// Notes an object that the handler reads or writes, so that its secret values are removed from
@@ -252,7 +254,7 @@ impl Context {
                 Checkpoint::Commit if is_daemon => {
                     self.queue_for_worker(
                         scope,
-                        (DaemonCheckpoint::Commit(self.0.run.handler), reply),
+                        (DaemonCheckpoint::Commit(self.call.run.handler), reply),
                     )?;
                 }
                 Checkpoint::Step(..) if is_daemon => bail!("a daemon cannot record a step"),
@@ -265,7 +267,7 @@ impl Context {
     /// Where a read from memory notes what it has left out, if the handler has `Children`. The
     /// pointer is weak, since a `Cache` that is stored in a `State` outlives its call.
     pub(crate) fn omissions(&self) -> Weak<Omissions> {
-        let omissions = self.0.scope.as_ref().and_then(|scope| scope.omissions.as_ref());
+        let omissions = self.call.scope.as_ref().and_then(|scope| scope.omissions.as_ref());
         omissions.map(Arc::downgrade).unwrap_or_default()
     }
 
@@ -286,7 +288,7 @@ impl Context {
 
 impl From<Call> for Context {
     fn from(call: Call) -> Self {
-        Self(Arc::new(call))
+        Self { call: Arc::new(call) }
     }
 }
 

@@ -47,17 +47,17 @@ pub(crate) async fn invoke_keeping_result(
 ) -> Result<Returned, Fault> {
     let began = Instant::now();
     let is_meant_to_end =
-        !matches!(context.0.run.cause, planner::Cause::Daemon | planner::Cause::Source);
+        !matches!(context.call.run.cause, planner::Cause::Daemon | planner::Cause::Source);
     let result = tokio::select! {
         biased;
         result = call(function, context, despite_misuse) => result,
         never = warn_while_slow(context), if is_meant_to_end => match never {},
     };
     let result = result.map_err(|fault| without_secrets(fault, context));
-    if let Some(cluster) = &context.0.cluster {
+    if let Some(cluster) = &context.call.cluster {
         let fault = result.as_ref().err();
-        cluster.metrics.count_run(&context.0.labels, outcome_label(fault), began.elapsed());
-        if let Some(on_call) = &context.0.on_call {
+        cluster.metrics.count_run(&context.call.labels, outcome_label(fault), began.elapsed());
+        if let Some(on_call) = &context.call.on_call {
             on_call(context, fault);
         }
     }
@@ -96,7 +96,7 @@ async fn call(
     context: &Context,
     despite_misuse: &mut Option<Returned>,
 ) -> Result<Returned, Fault> {
-    let run = &context.0.run;
+    let run = &context.call.run;
     let running = panic::catch_async((function.call)(context.clone()));
     // `Ok` holds what the function returned, and `Err` says why the function did not return.
     let ended = match run.time_limit {
@@ -111,7 +111,7 @@ async fn call(
             .unwrap_or_else(|_| Err(format!("timed out after {}", rounded(limit)))),
     };
     // Bad input to a method that cannot return an error fails the call, whatever it has returned.
-    if let Some(misuse) = context.0.misuse.get() {
+    if let Some(misuse) = context.call.misuse.get() {
         if let Ok(Ok(returned)) = ended {
             *despite_misuse = Some(returned);
         }

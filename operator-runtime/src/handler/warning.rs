@@ -13,8 +13,8 @@ impl Context {
     pub(crate) fn warn(&self, reason: &'static str, message: &str) {
         let message = self.secrets().scrub(message);
         tracing::warn!(reason, "{}", one_line(&message));
-        if let Some(cluster) = &self.0.cluster
-            && let Some(scope) = &self.0.scope
+        if let Some(cluster) = &self.call.cluster
+            && let Some(scope) = &self.call.scope
         {
             cluster.recorder.post(Note {
                 subject: Subject::of(&scope.object),

@@ -267,6 +267,6 @@ pub fn extract<E: Extract>(context: &Context) -> anyhow::Result<E> {
 
 /// Returns the handler's first argument for a call.
 pub fn object<K: 'static>(context: &Context) -> anyhow::Result<&K> {
-    let object = context.0.decoded.downcast_ref();
+    let object = context.call.decoded.downcast_ref();
     object.ok_or_else(|| anyhow::anyhow!("the object is not a {}", type_name::<K>()))
 }

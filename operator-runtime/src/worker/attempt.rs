@@ -36,7 +36,9 @@ pub(super) async fn attempt(
     function: &Function,
     context: &Context,
 ) -> Outcome {
-    let Call { run, key, scope: Some(scope), .. } = &*context.0 else { return Outcome::default() };
+    let Call { run, key, scope: Some(scope), .. } = &*context.call else {
+        return Outcome::default();
+    };
     let registration = &function.registration;
     let options = &registration.options;
     let span = triggered_span(&scope.object, key, Some(&run.trigger));
@@ -93,8 +95,8 @@ pub(super) async fn attempt(
             outcome.fault = Some(fault);
         }
     }
-    patches.extend(context.0.take_edits());
-    outcome.changes = context.0.changes(patches);
+    patches.extend(context.call.take_edits());
+    outcome.changes = context.call.changes(patches);
     outcome
 }
 
@@ -107,7 +109,7 @@ fn was_told_to_stop(cluster: &Cluster, scope: &ObjectScope, run: &Run) -> bool {
 
 /// The failed call's context, with its error and with a time limit of its own.
 fn on_failure_context(resource: &Resource, failed: &Context, fault: &Fault) -> Context {
-    let mut call = Call::clone(&failed.0);
+    let mut call = Call::clone(&failed.call);
     // A misuse by the handler must not also fail its `on_failure`.
     call.misuse.take();
     let timeout = resource.rules.handlers[call.run.handler].retry.timeout;

@@ -71,7 +71,7 @@ impl Pass<'_> {
             self.unregister_stop();
         }
         outcome.has_written_children = own_writes.map(|writes| writes.len()) != writes_before;
-        self.tell_planner(Event::Finished { run: &context.0.run, seen: &seen, outcome });
+        self.tell_planner(Event::Finished { run: &context.call.run, seen: &seen, outcome });
     }
 
     /// Makes the call. Meanwhile the worker does what `during.rs` describes.
@@ -94,7 +94,7 @@ impl Pass<'_> {
         let outcome = tokio::select! {
             biased;
             outcome = attempt(cluster, resource, function, &context) => outcome,
-            cancelled = self.serve(&context.0, checkpoints) => cancelled,
+            cancelled = self.serve(&context.call, checkpoints) => cancelled,
         };
         (context, outcome)
     }

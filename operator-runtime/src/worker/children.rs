@@ -81,7 +81,7 @@ impl<'a> Pass<'a> {
         let kinds = self.kinds_to_claim();
         tokio::select! {
             claimed = claim::all(&context, &kinds) => claimed,
-            _cancelled = self.serve(&context.0, Some(checkpoints)) => Ok(()),
+            _cancelled = self.serve(&context.call, Some(checkpoints)) => Ok(()),
         }
     }
 

@@ -96,7 +96,7 @@ impl Daemon {
     /// Runs the daemon until it returns, or until it has ignored its `Stop` for its grace period.
     async fn run(self) {
         let Self { cluster, registry, entry, seen, context } = &self;
-        let call = &context.0;
+        let call = &context.call;
         let resource = &cluster.resources[entry.resource];
         let function = registry.by_resource[entry.resource].function(call.run.handler);
         let grace_is_over = async {
