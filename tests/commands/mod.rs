@@ -8,6 +8,7 @@ mod migrate;
 mod observability;
 mod permissions;
 mod plan;
+mod plan_findings;
 pub mod platforms;
 mod shipping;
 mod stale_crd;

@@ -31,8 +31,22 @@ async fn snapshot(harness: &Harness) -> BTreeMap<(String, String), Value> {
     all
 }
 
+/// Lets the operator's user do all that these tests need, except for `verbs` on one resource.
+pub(super) async fn withhold(harness: &Harness, plural: &str, verbs: &[&str]) {
+    let mut others = vec!["boxes", "customresourcedefinitions", "namespaces", "widgets/status"];
+    others.extend(KINDS.map(|(resource, _)| resource.split('.').next().unwrap()));
+    others.retain(|other| *other != plural);
+    let mut allowed = vec!["get", "list", "watch", "create", "patch", "delete"];
+    allowed.retain(|verb| !verbs.contains(verb));
+    let rules = json!([
+        {"apiGroups": ["*"], "resources": others, "verbs": ["*"]},
+        {"apiGroups": ["*"], "resources": [plural], "verbs": allowed},
+    ]);
+    harness.user().allow(None, rules).await.unwrap();
+}
+
 /// The exit code and the output, of a plan that changed nothing.
-async fn plan(
+pub(super) async fn plan(
     harness: &Harness,
     module: &str,
     release: &Value,

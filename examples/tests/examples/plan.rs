@@ -85,7 +85,7 @@ async fn a_plan_of_each_example_shows_its_work_and_changes_nothing() {
     }
     let expected = [
         (3, "Create customresourcedefinitions (queues.example.com)"),
-        (0, "seen/create: 1 object"),
+        (3, "seen/create: 1 object"),
         (3, "Create statefulsets.apps"),
         (3, "+ metadata.annotations.greeting: \"Hello, a\""),
         (3, "Create serviceaccounts (5 objects"),

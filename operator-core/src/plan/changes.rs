@@ -54,6 +54,36 @@ pub fn without_bookkeeping(mut object: Value, operator: &OperatorName) -> Value 
     object
 }
 
+/// Which parts of the bookkeeping differ, without their values. This is for a write that changes
+/// nothing else, which is a write all the same.
+pub fn bookkeeping_changes(old: &Value, new: &Value, operator: &OperatorName) -> Vec<FieldChange> {
+    let old = &old["metadata"];
+    let new = &new["metadata"];
+    let mut found = Vec::new();
+    let mut add = |path: String, what: &str| {
+        found.push(FieldChange { path, old: None, new: Some(format!("({what})")) });
+    };
+    for (part, key, what) in [
+        ("annotations", operator.mark(), "the operator's own mark"),
+        ("annotations", operator.record(), "the operator's record of its handlers"),
+        ("labels", operator.parent_label(), "the operator's own label"),
+    ] {
+        if old[part][key] != new[part][key] {
+            add(path_below(&format!("metadata.{part}"), key), what);
+        }
+    }
+    if field_owners(old) != field_owners(new) {
+        add("metadata.managedFields".into(), "who owns which field");
+    }
+    found
+}
+
+/// The `managedFields` in `metadata`, without their times and their order.
+fn field_owners(metadata: &Value) -> BTreeSet<String> {
+    let entries = patch::items(&metadata["managedFields"]).iter();
+    entries.map(|entry| format!("{} {}", entry["manager"], entry["fieldsV1"])).collect()
+}
+
 /// The fields that are added, changed or removed between `old` and `new`. The value of a field that
 /// is secret under `secrecy` is hidden, and so is any value that `scrubber` knows.
 pub fn changes(

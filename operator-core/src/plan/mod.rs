@@ -1,9 +1,10 @@
 //! The decisions behind the command `plan`, which shows what a release would do to a cluster.
 //!
 //! `plan` runs the operator's handlers against the real API server, but sends each write as a dry
-//! run. This module does no I/O. It answers four questions:
+//! run. This module does no I/O. It answers these questions:
 //!
 //! - May this request be sent, and must it be a dry run? See [`Treatment`].
+//! - Would the real write be refused too? See [`is_plain_answer`] and [`is_for_lack_of`].
 //! - Which fields would the write change? See [`changes()`].
 //! - How would a CRD change? See [`CrdChange`].
 //! - What would the new CRD drop or refuse in a stored object? See [`misfits()`].
@@ -11,11 +12,16 @@
 mod changes;
 mod crd;
 mod misfits;
+mod refusal;
 mod request;
 
 pub use self::{
-    changes::{FieldChange, changes, has_pod_restart, set_changes, without_bookkeeping},
+    changes::{
+        FieldChange, bookkeeping_changes, changes, has_pod_restart, set_changes,
+        without_bookkeeping,
+    },
     crd::CrdChange,
     misfits::{Misfit, lost_fields, misfits},
+    refusal::{is_for_lack_of, is_plain_answer},
     request::{Target, Treatment, delete_options, with_dry_run},
 };

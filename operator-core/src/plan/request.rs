@@ -5,6 +5,8 @@
 //! So a request is sent as it is only if it is known to change nothing. A write is sent as a dry
 //! run, and everything else is refused.
 
+use std::fmt;
+
 use serde_json::{Value, json};
 
 use crate::{json, resource::ResourceId};
@@ -63,8 +65,32 @@ impl Target {
         }
     }
 
+    /// Such as `deployments.apps`, or `pods/eviction`.
+    pub fn resource(&self) -> String {
+        match &self.subresource {
+            Some(subresource) => format!("{}/{subresource}", self.id),
+            None => self.id.to_string(),
+        }
+    }
+
+    /// Such as `shop/web`, or `shop/*` for a request that names no object.
+    pub fn key(&self) -> String {
+        let name = self.name.as_deref().unwrap_or("*");
+        match &self.namespace {
+            Some(namespace) => format!("{namespace}/{name}"),
+            None => name.to_owned(),
+        }
+    }
+
     fn opens_connection(&self) -> bool {
         self.subresource.as_deref().is_some_and(|name| CONNECTING_SUBRESOURCES.contains(&name))
+    }
+}
+
+/// Such as `deployments.apps shop/web`.
+impl fmt::Display for Target {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} {}", self.resource(), self.key())
     }
 }
 

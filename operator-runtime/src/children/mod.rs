@@ -397,7 +397,11 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// the status.
     pub async fn sync_each(&self, desired: impl IntoIterator<Item = K>) -> SyncReport<K> {
         let (named, rejected) = self.name_each(desired);
-        self.sync_named(named, rejected).await
+        let report = self.sync_named(named, rejected).await;
+        if let Backend::Cluster(client) = &self.backend {
+            report.note_for_plan(&client.context);
+        }
+        report
     }
 
     /// Sets aside the children that have no name, or an earlier one's.

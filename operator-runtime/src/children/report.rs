@@ -1,9 +1,12 @@
 //! What `sync_each` returns.
 
 use anyhow::Result;
-use operator_core::failure::{Failure, Policy};
+use operator_core::{
+    client::DryRun,
+    failure::{Failure, Policy},
+};
 
-use crate::{Permanent, Waiting, object_name::ObjectName};
+use crate::{Permanent, Waiting, handler::Context, object_name::ObjectName, plan_mode};
 
 const NAMES_SHOWN: usize = 5;
 
@@ -32,6 +35,21 @@ impl<K> SyncReport<K> {
     /// The failure that can be retried soonest, with a count of the others.
     pub fn into_result(self) -> Result<Vec<K>> {
         first_of(self.failed).map(|()| self.applied)
+    }
+
+    /// The handler need not pass these errors on, so the command `plan` is told of them here.
+    pub(super) fn note_for_plan(&self, context: &Context) {
+        if !plan_mode::is_on() {
+            return;
+        }
+        for (_, error) in &self.failed {
+            let message = context.secrets().scrub(&format!("{error:#}"));
+            if error.is::<Waiting>() {
+                DryRun::cannot_predict(format!("what follows the wait: {message}"));
+            } else {
+                DryRun::warn(|| message);
+            }
+        }
     }
 }
 

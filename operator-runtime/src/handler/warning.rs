@@ -2,6 +2,7 @@
 //! example, `Refs` warns when a delete handler waits for a Secret that no longer exists.
 
 use operator_core::{
+    client::DryRun,
     events::{Note, Subject},
     redact::one_line,
 };
@@ -13,6 +14,8 @@ impl Context {
     pub(crate) fn warn(&self, reason: &'static str, message: &str) {
         let message = self.secrets().scrub(message);
         tracing::warn!(reason, "{}", one_line(&message));
+        // The command `plan` posts no Events, and shows its warnings instead.
+        DryRun::warn(|| format!("{}: {message}", self.handler()));
         if let Some(cluster) = &self.call.cluster
             && let Some(scope) = &self.call.scope
         {

@@ -119,8 +119,7 @@ impl Pass<'_> {
         }
     }
 
-    /// Lists the handlers that did not run in this pass but would run later: timers, daemons, and
-    /// handlers that wait for a retry.
+    /// Lists the handlers that apply to the object, and that this pass has not got to.
     fn note_later_runs(&mut self) {
         let object = self.object.clone();
         let rules = &self.resource.rules;
@@ -128,18 +127,17 @@ impl Pass<'_> {
             ObjectMatcher::new(&self.functions.handlers, self.stored.json.text(), None, &object);
         let statuses = self.planner(|planner| planner.explain(&mut matcher));
         let Some(prediction) = &mut self.prediction else { return };
+        if object.is_paused_for(&rules.operator) {
+            prediction.unpredicted.push("what handlers do with an object that is paused".into());
+            return;
+        }
         for status in &statuses {
             let has_run = prediction.runs.iter().any(|(key, _)| *key == status.handler);
-            if has_run || status.state == State::Unmatched {
-                continue;
-            }
-            let is_pending = matches!(status.state, State::Retrying | State::Waiting | State::Due);
-            let is_timer_or_daemon = rules.handlers.iter().any(|handler| {
-                handler.key == status.handler
-                    && matches!(handler.kind, HandlerKind::Timer(_) | HandlerKind::Daemon { .. })
-            });
-            if is_pending || is_timer_or_daemon {
-                prediction.unpredicted.push(format!("{} would run later", status.handler));
+            let Some(index) = rules.index_of(&status.handler) else { continue };
+            if !has_run
+                && let Some(why) = why_not_run(status.state, &rules.handlers[index].kind, &object)
+            {
+                prediction.unpredicted.push(format!("{} {why}", status.handler));
             }
         }
     }
@@ -283,6 +281,21 @@ impl WrittenPart {
             Self::Status => member == "status",
             Self::AllButStatus => member != "status",
         }
+    }
+}
+
+/// What is left to do for a handler that has not run in the pass, as a phrase that follows the
+/// handler's key. `None` if it has no work.
+fn why_not_run(state: State, kind: &HandlerKind, object: &Object) -> Option<&'static str> {
+    match (state, kind) {
+        (State::Unmatched, _) => None,
+        (State::Retrying | State::Waiting | State::Due, _)
+        | (_, HandlerKind::Timer(_) | HandlerKind::Daemon { .. }) => Some("would run later"),
+        (State::Parked, _) => Some("is parked"),
+        (State::Held, _) => Some("cannot run yet"),
+        // A reconciler runs at each start, so something must be in its way.
+        (_, HandlerKind::Reconcile) if !object.is_deleting() => Some("cannot run yet"),
+        (State::Idle | State::Done | State::Unrecorded, _) => None,
     }
 }
 

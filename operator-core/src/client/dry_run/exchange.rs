@@ -3,14 +3,20 @@
 //! gets it.
 
 use bytes::Bytes;
-use http::{Method, Request, Response, StatusCode, header};
+use http::{HeaderMap, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
 use kube::client::Body;
+use serde_json::Value;
 
 use crate::{
     client::body::{OBJECT_LIMIT, ReplyBody, boxed, collect},
     failure::{Cause, Failure},
+    redact::{redact_quoted_values, truncated},
 };
+
+/// How many of one reply's warnings are read, and how many bytes of each.
+const MOST_WARNINGS: usize = 16;
+const LONGEST_WARNING: usize = 2000;
 
 /// The API server, as the dry run reaches it. [`Session`](crate::client::Session) implements this:
 /// it sends the request without passing it through the dry run a second time.
@@ -21,14 +27,20 @@ pub(in crate::client) trait Server: Sync {
     ) -> impl Future<Output = Result<Response<ReplyBody>, Failure>> + Send;
 }
 
-/// A reply whose body has been read to its end. Its headers are dropped.
+/// A reply whose body has been read to its end. Of its headers, only the warnings are kept.
 #[derive(Clone)]
 pub(super) struct WholeReply {
     pub(super) status: StatusCode,
     pub(super) body: Bytes,
+    pub(super) warnings: Vec<String>,
 }
 
 impl WholeReply {
+    /// A reply that the server would have sent, had it stored the plan's earlier writes.
+    pub(super) fn made_up(status: StatusCode, body: &Value) -> Self {
+        Self { status, body: body.to_string().into(), warnings: Vec::new() }
+    }
+
     pub(super) fn into_response(self) -> Response<ReplyBody> {
         let mut response = Response::new(boxed(Full::new(self.body)));
         *response.status_mut() = self.status;
@@ -44,8 +56,22 @@ pub(super) async fn exchange(
 ) -> Result<WholeReply, Failure> {
     let response = server.send_as_it_is(request).await?;
     let status = response.status();
+    let warnings = warnings_in(response.headers());
     let body = collect(response.into_body(), OBJECT_LIMIT).await?;
-    Ok(WholeReply { status, body })
+    Ok(WholeReply { status, body, warnings })
+}
+
+/// The texts that kubectl would print as warnings. Each is in a header like `Warning: 299 - "text"`.
+pub(super) fn warnings_in(headers: &HeaderMap) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for value in headers.get_all(header::WARNING).iter().take(MOST_WARNINGS) {
+        let value = String::from_utf8_lossy(value.as_bytes());
+        let quoted = value.splitn(3, ' ').last().unwrap_or_default();
+        // The server escapes only quotes and backslashes, as JSON does.
+        let text: String = serde_json::from_str(quoted).unwrap_or_else(|_| quoted.to_owned());
+        warnings.push(truncated(&redact_quoted_values(&text), LONGEST_WARNING));
+    }
+    warnings
 }
 
 pub(super) fn json_request(

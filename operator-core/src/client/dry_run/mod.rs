@@ -23,7 +23,7 @@ use tokio::sync::Semaphore;
 pub(super) use self::exchange::Server;
 pub use self::trace::{DryWrite, Effect, Trace};
 use self::{
-    exchange::{WholeReply, exchange},
+    exchange::{WholeReply, exchange, warnings_in},
     trace::Phase,
     write::DryRequest,
 };
@@ -179,7 +179,17 @@ impl DryRun {
         let method = request.method().clone();
         let path = request.uri().path().to_owned();
         let target = match Treatment::of(method.as_str(), &path) {
-            Treatment::Read => return self.read(server, &trace, request).await,
+            Treatment::Read => {
+                let response = self.read(server, &trace, request).await;
+                // `plan` deals with the failures of its own reads. A handler may take a failed read
+                // for a missing object, and then do what it would not do with an answer.
+                if lister() == Lister::Handler
+                    && let Some(why) = why_unanswered(&response)
+                {
+                    trace.lock().add_unpredicted(format!("what follows {method} {path}: {why}"));
+                }
+                return response;
+            }
             Treatment::Refuse => return Err(refuse(&trace, &method, &path, "has no dry run")),
             Treatment::DryRun(target) => target,
         };
@@ -188,10 +198,13 @@ impl DryRun {
         }
         let (head, body) = request.into_parts();
         let body = body.collect_bytes().await.map_err(cut_short)?;
-        match DryRequest::new(head, body) {
-            Ok(request) => self.write(server, &trace, request, target).await,
-            Err(why) => Err(refuse(&trace, &method, &path, why)),
+        let request =
+            DryRequest::new(head, body).map_err(|why| refuse(&trace, &method, &path, why))?;
+        let response = self.write(server, &trace, request, target).await;
+        if let Err(failure) = &response {
+            trace.lock().add_unpredicted(format!("what follows {method} {path}: {failure}"));
         }
+        response
     }
 
     async fn write(
@@ -208,11 +221,21 @@ impl DryRun {
         }
         let _permit = self.in_flight.acquire().await;
         if request.was_dry_already() {
-            // A real run would store nothing either, so there is nothing to note.
-            return server.send_as_it_is(request.into_http()).await;
+            // A real run would store nothing either. But `plan` tries out the changes of the
+            // handled object itself in this way, so the warnings count.
+            let response = server.send_as_it_is(request.into_http()).await?;
+            if response.status().is_success() {
+                trace.lock().add_server_warnings(&target, &warnings_in(response.headers()));
+            }
+            return Ok(response);
         }
         let secrecy = self.secret_kinds.lock().of(&target.id);
+        let sent = request.body();
         let outcome = request.try_out(server, trace, target).await?;
+        if outcome.write.is_none() {
+            // The refusal may quote what was sent.
+            self.note_secrets(&secrecy, &sent);
+        }
         // The reply to a patch has the whole object, so the handler has now read the object.
         self.note_secrets(&secrecy, &outcome.reply.body);
         trace.lock().record(request_id, outcome.reply.clone(), outcome.write);
@@ -241,8 +264,7 @@ impl DryRun {
             // A list can be of any length and a watch has no end, so their secret values cannot be
             // collected. If a handler gets such a reply, `plan` shows no values for this trace at
             // all.
-            let lister = LISTER.try_with(|lister| *lister).unwrap_or(Lister::Handler);
-            if lister == Lister::Handler {
+            if lister() == Lister::Handler {
                 trace.lock().hides_values = true;
             }
             return server.send_as_it_is(request).await;
@@ -251,6 +273,23 @@ impl DryRun {
         self.note_secrets(&secrecy, &reply.body);
         Ok(reply.into_response())
     }
+}
+
+fn lister() -> Lister {
+    LISTER.try_with(|lister| *lister).unwrap_or(Lister::Handler)
+}
+
+/// Why a read got no answer that the deployed operator is sure to get too.
+fn why_unanswered(response: &Result<Response<ReplyBody>, Failure>) -> Option<String> {
+    let status = match response {
+        Ok(response) => response.status(),
+        Err(failure) => return Some(failure.to_string()),
+    };
+    let is_turned_away = matches!(
+        status,
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::TOO_MANY_REQUESTS
+    );
+    if is_turned_away || status.is_server_error() { Some(status.to_string()) } else { None }
 }
 
 /// Does nothing unless the current task runs inside [`DryRun::trace`].
@@ -276,5 +315,5 @@ fn not_found(target: &Target) -> WholeReply {
         "message": "it was deleted in this plan",
         "details": {"name": target.name},
     });
-    WholeReply { status: StatusCode::NOT_FOUND, body: status.to_string().into() }
+    WholeReply::made_up(StatusCode::NOT_FOUND, &status)
 }

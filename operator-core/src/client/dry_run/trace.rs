@@ -4,15 +4,20 @@
 //! A handler decides how many requests it makes and how much it reads, so a trace limits the writes
 //! and the secret values that it takes in.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use http::Method;
 use serde_json::Value;
 
 use super::exchange::WholeReply;
-use crate::{backoff::fingerprint, plan::Target, redact::Scrubber};
+use crate::{
+    backoff::fingerprint,
+    failure::Failure,
+    plan::{Target, is_for_lack_of},
+    redact::Scrubber,
+};
 
-/// The limit on distinct writes, on warnings and on unpredicted effects, each counted by itself.
+/// The limit on distinct writes, refusals, warnings and unpredicted effects, each counted by itself.
 const MOST_ENTRIES: usize = 10_000;
 /// The limit on the JSON from which secret values are collected. The scrubber stores each value in
 /// several encodings, which take many times the value's size.
@@ -23,7 +28,8 @@ const MOST_SECRET_BYTES: usize = 256 << 10;
 /// A trace goes through these states:
 ///
 /// - **Recording.** The handlers run. Each write is sent as a dry run, and is added to `writes` if
-///   the server accepts it. After a delete the object reads as missing, and can be created again.
+///   the server accepts it, or else to `refusals`. After a delete the object reads as missing, and
+///   can be created again.
 /// - **Repeating.** A handler is called a second time, to find output that differs from call to
 ///   call, such as a random password. A write that was sent before gets the same reply, with no
 ///   request. Any other accepted write is added to `varying`. Recorded deletes are ignored, so the
@@ -34,6 +40,11 @@ const MOST_SECRET_BYTES: usize = 256 << 10;
 pub struct Trace {
     /// The writes that the server accepted, in order.
     pub writes: Vec<DryWrite>,
+    /// Why the server refused the latest write to each object. A handler may go on regardless.
+    pub refusals: BTreeMap<Target, Failure>,
+    /// What the server warned of when it accepted a write, such as a pod template that Pod Security
+    /// would refuse.
+    pub server_warnings: BTreeSet<(Target, String)>,
     /// What `plan` cannot know the effect of, such as a request that has no dry run.
     pub unpredicted: BTreeSet<String>,
     /// The operator's own warnings, which a real run would post as Events.
@@ -107,19 +118,53 @@ impl Trace {
     }
 
     pub(super) fn add_warning(&mut self, warning: String) {
-        if self.warnings.len() < MOST_ENTRIES {
+        if self.phase == Phase::Recording && self.warnings.len() < MOST_ENTRIES {
             self.warnings.insert(warning);
         }
     }
 
+    pub(super) fn add_server_warnings(&mut self, target: &Target, warnings: &[String]) {
+        for warning in warnings {
+            if self.phase == Phase::Recording && self.server_warnings.len() < MOST_ENTRIES {
+                self.server_warnings.insert((target.clone(), warning.clone()));
+            }
+        }
+    }
+
+    pub(super) fn add_refusal(&mut self, target: Target, refusal: Failure) {
+        if self.phase == Phase::Recording && self.refusals.len() < MOST_ENTRIES {
+            self.refusals.insert(target, refusal);
+        }
+    }
+
+    /// The object for whose lack the server has refused a write, if an earlier write creates it.
+    pub(super) fn creation_behind(&self, refusal: &Failure) -> Option<Target> {
+        let creation = self.writes.iter().find(|write| {
+            matches!(write.effect, Effect::Create(_)) && is_for_lack_of(refusal, &write.target)
+        })?;
+        Some(creation.target.clone())
+    }
+
     /// Records a write that was sent. `write` is `None` if the server refused it.
     pub(super) fn record(&mut self, request_id: u64, reply: WholeReply, write: Option<DryWrite>) {
-        self.replies.insert(request_id, reply);
-        let Some(write) = write else { return };
-        match self.phase {
-            Phase::Recording => self.writes.push(write),
-            Phase::Repeating => self.varying.push(write.target),
+        if let Some(write) = write {
+            self.add_server_warnings(&write.target, &reply.warnings);
+            self.add_write(write);
         }
+        self.replies.insert(request_id, reply);
+    }
+
+    fn add_write(&mut self, write: DryWrite) {
+        if self.phase == Phase::Repeating {
+            self.varying.push(write.target);
+            return;
+        }
+        // An earlier refusal has been got round, as when a child is replaced because its update was
+        // refused.
+        if write.target.name.is_some() {
+            self.refusals.remove(&write.target);
+        }
+        self.writes.push(write);
     }
 
     /// The earlier reply to this request, if the request need not be sent again.

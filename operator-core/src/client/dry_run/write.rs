@@ -8,17 +8,18 @@ use bytes::Bytes;
 use http::{HeaderValue, Method, Request, StatusCode, header, request::Parts};
 use kube::client::Body;
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     exchange::{Server, WholeReply, exchange, json_request},
-    trace::{DryWrite, Effect, Trace},
+    trace::{DryWrite, Effect, Phase, Trace},
 };
 use crate::{
     backoff::fingerprint,
-    failure::Failure,
-    json,
-    plan::{Target, delete_options, with_dry_run},
+    client::garbled,
+    failure::{self, Failure, Reply, classify},
+    json::{self, patch},
+    plan::{Target, delete_options, is_plain_answer, with_dry_run},
 };
 
 /// A write that has been changed so that the server stores nothing.
@@ -66,6 +67,10 @@ impl DryRequest {
         fingerprint((&self.head.method, &self.head.uri, &self.body))
     }
 
+    pub(super) fn body(&self) -> Bytes {
+        self.body.clone()
+    }
+
     pub(super) fn into_http(self) -> Request<Body> {
         Request::from_parts(self.head, self.body.into())
     }
@@ -89,24 +94,25 @@ impl DryRequest {
     ) -> Result<Outcome, Failure> {
         let method = self.head.method.clone();
         let is_create = method == Method::POST && target.name.is_none();
-        if is_create && let Some(object) = self.object() {
+        let object = if is_create || self.is_apply() { self.object() } else { None };
+        if is_create && let Some(object) = &object {
             // The path of a create has no name.
             target.name = object["metadata"]["name"].as_str().map(Into::into);
         }
         // A handler may delete an object and then create it again. The delete was only a dry run,
         // so the server would refuse the create, or treat the apply as an update.
-        if is_create || self.is_apply() {
+        if let Some(object) = &object {
             let deleted = trace.lock().deleted(&target);
-            if let Some(before) = deleted
-                && let Some(after) = self.object()
-            {
-                return create_again(server, target, before, after).await;
+            if let Some(before) = deleted {
+                return create_again(server, trace, target, before, object.clone()).await;
             }
         }
 
         let reply = exchange(server, self.into_http()).await?;
         if !reply.status.is_success() {
-            return Ok(Outcome { reply, write: None });
+            // An apply with a UID is meant for an object that exists.
+            let new_object = object.filter(|object| object["metadata"]["uid"].is_null());
+            return Ok(after_refusal(trace, target, new_object, reply));
         }
         // The server has accepted the write, so it is reported even if the reply is not JSON.
         let after = json::parse(&reply.body).unwrap_or(Value::Null);
@@ -125,6 +131,48 @@ impl DryRequest {
         };
         Ok(Outcome { reply, write: Some(DryWrite { target, effect }) })
     }
+}
+
+/// Notes a write that the server has refused. `new_object` is what the write would create.
+fn after_refusal(
+    trace: &Mutex<Trace>,
+    target: Target,
+    new_object: Option<Value>,
+    reply: WholeReply,
+) -> Outcome {
+    let answer = Reply::new(reply.status.as_u16(), &reply.body);
+    let refusal = classify(&failure::Request::new(), &answer).unwrap_or_else(garbled);
+    let mut trace = trace.lock();
+    let Some(needed) = trace.creation_behind(&refusal) else {
+        if !is_plain_answer(&refusal, new_object.is_some()) {
+            trace.add_refusal(target, refusal);
+        }
+        return Outcome { reply, write: None };
+    };
+    // Say the handler has created a Namespace, and now puts a child into it. The server has not
+    // stored the Namespace, so only the dry run is refused.
+    if trace.phase == Phase::Recording {
+        let what = format!("whether the server accepts {target}, which needs the new {needed}");
+        trace.add_unpredicted(what);
+    }
+    match new_object {
+        Some(object) => {
+            let write = DryWrite { target, effect: Effect::Create(object.clone()) };
+            Outcome { reply: as_if_created(object), write: Some(write) }
+        }
+        None => Outcome { reply, write: None },
+    }
+}
+
+/// The reply to a create that the server could not try out. `object` must have `metadata`.
+fn as_if_created(mut object: Value) -> WholeReply {
+    let metadata = json!({
+        "resourceVersion": null,
+        "uid": format!("{:032x}", fastrand::u128(..)),
+        "generation": 1,
+    });
+    patch::merge(&mut object["metadata"], &metadata);
+    WholeReply::made_up(StatusCode::CREATED, &object)
 }
 
 /// The target as the server has it; `None` for a collection, or if the server refuses the read.
@@ -147,6 +195,7 @@ async fn stored_state(server: &impl Server, target: &Target) -> Result<Option<Va
 /// is valid. The handler gets the reply that it would have got after a real delete.
 async fn create_again(
     server: &impl Server,
+    trace: &Mutex<Trace>,
     target: Target,
     before: Value,
     mut after: Value,
@@ -158,13 +207,10 @@ async fn create_again(
     let create = json_request(Method::POST, &url, after.to_string().into())?;
     let reply = exchange(server, create).await?;
     if !reply.status.is_success() && reply.status != StatusCode::CONFLICT {
-        return Ok(Outcome { reply, write: None });
+        return Ok(after_refusal(trace, target, Some(after), reply));
     }
-    // Make up what the server gives to a new object.
-    after["metadata"]["uid"] = format!("{:032x}", fastrand::u128(..)).into();
-    after["metadata"]["generation"] = 1.into();
     Ok(Outcome {
-        reply: WholeReply { status: StatusCode::CREATED, body: after.to_string().into() },
+        reply: WholeReply { warnings: reply.warnings, ..as_if_created(after.clone()) },
         write: Some(DryWrite { target, effect: Effect::Replace { before, after } }),
     })
 }

@@ -4,8 +4,11 @@
 //! or `KIND/NAME` for one object. With no target, a command applies to all of its resources.
 //! Objects are looked for in the namespaces that the operator would watch with the same flags.
 
+use std::{collections::BTreeSet, fmt};
+
 use operator_core::{
     client::{self, Discovered, Pages, Selection},
+    failure::Failure,
     json::raw::RawObject,
     object::Object,
     resource::{ResourceId, Served},
@@ -53,6 +56,25 @@ impl TargetResource {
 
     pub(super) fn parse(&self, object: &RawObject<'_>) -> Object {
         Object::parse(&self.json(object))
+    }
+}
+
+/// A resource that the operator needs, and that the cluster does not serve in the handlers' version.
+pub(super) struct Unserved<'a> {
+    pub(super) id: &'a ResourceId,
+    why: String,
+    /// A version that is served. If there is one, the resource may have objects.
+    pub(super) other_version: Option<String>,
+}
+
+impl fmt::Display for Unserved<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.other_version {
+            Some(version) => {
+                write!(out, "{}, which is served as {version} and not {}", self.id, self.id.version)
+            }
+            None => write!(out, "{}, since {}", self.id, self.why),
+        }
     }
 }
 
@@ -147,24 +169,55 @@ impl CommandContext {
         Ok(resources)
     }
 
+    /// The `candidates` that [`target_resources`](Self::target_resources) leaves out, other than
+    /// optional resources that are not installed.
+    pub(super) async fn unserved_among<'a>(
+        &self,
+        candidates: impl IntoIterator<Item = &'a ResourceId>,
+    ) -> Result<Vec<Unserved<'a>>, Error> {
+        let mut unserved = Vec::new();
+        for id in BTreeSet::from_iter(candidates) {
+            let action = format!("look up {id}");
+            let discovered = client::discover(&self.api, id).await.map_err(cannot(&action))?;
+            let Discovered::Missing(why) = discovered else { continue };
+            let other_version =
+                client::other_version(&self.api, id).await.map_err(cannot(&action))?;
+            if other_version.is_some() || !self.config.optional.contains(id) {
+                unserved.push(Unserved { id, why, other_version });
+            }
+        }
+        Ok(unserved)
+    }
+
     /// Lists the targeted objects of `resource`, and calls `visit` for each. Only one page of the
     /// list is in memory at a time.
     pub(super) async fn for_each_object(
         &self,
         resource: &TargetResource,
-        mut visit: impl FnMut(&RawObject<'_>),
+        visit: impl FnMut(&RawObject<'_>),
     ) -> Result<(), Error> {
-        let action = format!("list {}", resource.id);
         let field_selector = match &resource.object_name {
             Some(name) => format!("metadata.name={name}"),
             None => String::new(),
         };
+        let selection = Selection::by_fields(field_selector);
+        let listed = self.for_each_selected(resource, self.namespaces().await?, &selection, visit);
+        listed.await.map_err(cannot(format!("list {}", resource.id)))
+    }
+
+    /// Like [`for_each_object`](Self::for_each_object), with other namespaces or selectors.
+    pub(super) async fn for_each_selected(
+        &self,
+        resource: &TargetResource,
+        namespaces: &Namespaces,
+        selection: &Selection,
+        mut visit: impl FnMut(&RawObject<'_>),
+    ) -> Result<(), Failure> {
         let mut visited = 0;
-        for namespace in self.namespaces().await?.to_list(resource.served.namespaced) {
-            let selection = Selection::by_fields(field_selector.clone());
-            let mut pages = Pages::new(resource.id.collection_path(namespace), selection);
-            while let Some(page) = pages.fetch(&self.api).await.map_err(cannot(&action))? {
-                for object in pages.read(&page).map_err(cannot(&action))? {
+        for namespace in namespaces.to_list(resource.served.namespaced) {
+            let mut pages = Pages::new(resource.id.collection_path(namespace), selection.clone());
+            while let Some(page) = pages.fetch(&self.api).await? {
+                for object in pages.read(&page)? {
                     visit(&object);
                     visited += 1;
                     if visited % PROGRESS_EVERY == 0 {

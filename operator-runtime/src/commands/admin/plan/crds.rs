@@ -5,6 +5,8 @@
 //! its objects are checked against the new schema too.
 
 use operator_core::{
+    client::Selection,
+    failure::Cause,
     json::raw::RawObject,
     object::Object,
     plan::{CrdChange, Misfit, misfits},
@@ -19,6 +21,7 @@ use crate::{
         admin::{CommandContext, cannot, crd::InstalledCrd},
         manifests::{self, Crd},
     },
+    config::Namespaces,
 };
 
 /// How a finding names the resource of CRDs.
@@ -86,13 +89,27 @@ async fn check_objects(
         return Ok(());
     };
     let id = ResourceId { version: version.to_owned(), ..wanted.id.clone() };
-    for resource in context.target_resources(vec![&id], None).await? {
-        let listed = context.for_each_object(&resource, |raw: &RawObject<'_>| {
-            check_object(&resource.parse(raw), old_schema, new_schema, findings);
-        });
-        listed.await?;
+    let subject = Subject::named(wanted.name.clone());
+    let Some(resource) = context.target_resources(vec![&id], None).await?.pop() else {
+        let message = format!("whether stored objects fit the CRD: {version} is not served");
+        findings.cannot_predict(&subject, message);
+        return Ok(());
+    };
+    let mut check = |raw: &RawObject<'_>| {
+        check_object(&resource.parse(raw), old_schema, new_schema, findings);
+    };
+    // A CRD is for the whole cluster, whichever namespaces the operator watches.
+    let all = Selection::default();
+    match context.for_each_selected(&resource, &Namespaces::All, &all, &mut check).await {
+        Err(failure) if *failure.cause() == Cause::Rbac => {
+            context.for_each_object(&resource, check).await?;
+            let message =
+                format!("whether objects outside the operator's scope fit the CRD: {failure}");
+            findings.cannot_predict(&subject, message);
+            Ok(())
+        }
+        listed => listed.map_err(cannot(format!("list {id}"))),
     }
-    Ok(())
 }
 
 fn check_object(object: &Object, old_schema: &Value, new_schema: &Value, findings: &mut Findings) {

@@ -66,6 +66,9 @@ pub(super) struct Group<T> {
     pub(super) objects: usize,
     /// The first few objects. It is empty for a finding about the whole plan.
     pub(super) examples: Vec<String>,
+    /// The label of the subject that was counted last.
+    #[serde(skip)]
+    last_subject: String,
 }
 
 /// A list of groups, in the order in which they were first found.
@@ -101,6 +104,9 @@ pub(super) struct Findings {
     pub(super) changes: Groups<Change>,
     pub(super) problems: Groups<Message>,
     pub(super) unpredicted: Groups<Message>,
+    /// How many findings have been added so far.
+    #[serde(skip)]
+    pub(super) added: usize,
 }
 
 /// What a finding is about.
@@ -186,7 +192,12 @@ impl<T> Groups<T> {
             None if self.listed.len() < MAX_GROUPS => {
                 let position = self.listed.len();
                 self.positions.insert(fingerprint, position);
-                self.listed.push(Group { finding, objects: 0, examples: Vec::new() });
+                self.listed.push(Group {
+                    finding,
+                    objects: 0,
+                    examples: Vec::new(),
+                    last_subject: String::new(),
+                });
                 position
             }
             None => {
@@ -196,6 +207,7 @@ impl<T> Groups<T> {
         };
         let group = &mut self.listed[position];
         group.objects += 1;
+        group.last_subject.clone_from(&subject.label);
         if group.examples.len() < MAX_EXAMPLES && !subject.label.is_empty() {
             group.examples.push(subject.label.clone());
         }
@@ -205,7 +217,12 @@ impl<T> Groups<T> {
 impl Groups<Message> {
     fn add_message(&mut self, subject: &Subject<'_>, message: String) {
         let fingerprint = fingerprint(subject.without_identifiers(&message));
-        self.add(fingerprint, Message { message }, subject);
+        // A handler that runs twice for one object gives its messages twice. One object's findings
+        // are added together, so the object would be the last that the group has counted.
+        let group = self.positions.get(&fingerprint).map(|position| &self.listed[*position]);
+        if group.is_none_or(|group| group.last_subject != subject.label) {
+            self.add(fingerprint, Message { message }, subject);
+        }
     }
 }
 
@@ -231,6 +248,7 @@ impl Findings {
     }
 
     pub(super) fn change(&mut self, subject: &Subject<'_>, mut change: Change) {
+        self.added += 1;
         self.summary.count(&change);
         // All fields count for the grouping, even those that are cut off below.
         let fingerprint = fingerprint_of(&change, subject);
@@ -240,10 +258,12 @@ impl Findings {
     }
 
     pub(super) fn problem(&mut self, subject: &Subject<'_>, message: String) {
+        self.added += 1;
         self.problems.add_message(subject, message);
     }
 
     pub(super) fn cannot_predict(&mut self, subject: &Subject<'_>, message: String) {
+        self.added += 1;
         self.unpredicted.add_message(subject, message);
     }
 }

@@ -134,14 +134,15 @@ async fn collect_findings(
     let writes_outside_passes = plan_mode::begin().untraced().await;
     Differ::new(&env.cluster).add_findings(
         writes_outside_passes,
+        Vec::new(),
         &Subject::whole_plan(),
         &mut findings,
     );
     Ok(findings)
 }
 
-/// Adds the findings that are about no object: missing permissions, webhooks, and namespaces that
-/// do not exist.
+/// Adds the findings that are about no object: missing permissions, webhooks, and resources and
+/// namespaces that do not exist.
 async fn check_installation(
     context: &CommandContext,
     options: &Options<'_>,
@@ -155,6 +156,19 @@ async fn check_installation(
         let key = &webhook.handler.key;
         let message =
             format!("{key} is a webhook, and dry runs meet only the one that is deployed");
+        findings.cannot_predict(&whole_plan, message);
+    }
+    for unserved in context.unserved_among(context.registry.specs().map(|spec| &spec.id)).await? {
+        let crd_name = unserved.id.to_string();
+        let is_in_release = context.config.crds.iter().any(|crd| crd.id.to_string() == crd_name);
+        if !is_in_release {
+            findings.problem(&whole_plan, format!("the operator cannot watch {unserved}"));
+        } else if unserved.other_version.is_some() {
+            findings.cannot_predict(&whole_plan, format!("what handlers do with {unserved}"));
+        }
+    }
+    if context.namespaces().await?.len() == Some(0) {
+        let message = format!("no namespace matches {}", context.config.namespaces);
         findings.cannot_predict(&whole_plan, message);
     }
     // A mistyped namespace has no objects, so its plan would look like "no change".

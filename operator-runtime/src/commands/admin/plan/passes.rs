@@ -7,7 +7,7 @@
 //! Passes run concurrently, but their results are read in the order of the objects' names. So two
 //! plans of an unchanged cluster print the same text.
 
-use std::{pin::pin, sync::Arc};
+use std::{collections::BTreeSet, pin::pin, sync::Arc};
 
 use futures::{StreamExt, stream};
 use operator_core::{
@@ -123,19 +123,19 @@ fn add_findings(
     trace: Trace,
     findings: &mut Findings,
 ) {
-    let Prediction { live, last, mut runs, problems, mut unpredicted, is_status_unknown } =
-        prediction;
+    let Prediction { live, last, runs, problems, unpredicted, is_status_unknown } = prediction;
     let subject = Subject::of_object(&live);
+    let added_before = findings.added;
     // The trace is added first, because the differ learns from the trace which values are secret.
     // The differ then hides those values in the diff and in the messages below.
     let mut differ = Differ::new(cluster);
-    differ.add_findings(trace, &subject, findings);
+    differ.add_findings(trace, problems, &subject, findings);
 
     // A handler that ran twice for the same cause counts once for this object.
-    runs.sort_by(|(one_handler, _), (other_handler, _)| one_handler.cmp(other_handler));
-    runs.dedup();
+    let runs: BTreeSet<_> =
+        runs.into_iter().map(|(handler, cause)| (handler, cause_name(cause))).collect();
     for (handler, cause) in runs {
-        findings.handler_runs(&handler, cause_name(cause));
+        findings.handler_runs(&handler, cause);
     }
 
     // `live` is the object as it is in the cluster, and `last` is the object as the pass would
@@ -149,12 +149,15 @@ fn add_findings(
     if let Some(change) = differ.update(id, live.value().clone(), predicted) {
         findings.change(&subject, change);
     }
-    for problem in &problems {
-        findings.problem(&subject, differ.scrub(problem));
-    }
-    unpredicted.dedup();
     for message in &unpredicted {
         findings.cannot_predict(&subject, differ.scrub(message));
+    }
+    // A create handler may change nothing that a diff shows. The real run would still call that
+    // handler and record it, so the plan must not say that nothing happens.
+    if findings.added == added_before
+        && let Some(change) = differ.bookkeeping(id, live.value(), last.value())
+    {
+        findings.change(&subject, change);
     }
 }
 

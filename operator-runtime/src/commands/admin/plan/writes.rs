@@ -12,9 +12,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use operator_core::{
     client::{DryWrite, Effect, Trace},
+    failure::Cause,
     object::Object,
-    plan::{FieldChange, Target, changes, has_pod_restart, set_changes, without_bookkeeping},
-    redact::{Scrubber, Secrecy},
+    plan::{
+        Target, bookkeeping_changes, changes, has_pod_restart, set_changes, without_bookkeeping,
+    },
+    redact::{HIDDEN, Scrubber, Secrecy, one_line},
     resource::ResourceId,
     stored::mark::Mark,
     syntax::path::FieldPath,
@@ -46,15 +49,18 @@ impl<'a> Differ<'a> {
     }
 
     /// Adds the changes, the problems and the unpredicted effects in `trace`. `subject` is the
-    /// handled object whose handlers made these writes.
+    /// handled object whose handlers made these writes, and `failures` say which of those handlers
+    /// have failed.
     pub(super) fn add_findings(
         &mut self,
         mut trace: Trace,
+        failures: Vec<String>,
         subject: &Subject<'_>,
         findings: &mut Findings,
     ) {
         self.learn_secrets(&mut trace);
         let unpredicted = self.unpredicted(&trace);
+        let problems = self.problems(&trace, failures);
         for (mut target, change) in self.changes_by_target(trace.writes) {
             // The handler chose the name of a new object, perhaps from a secret value.
             if change.action == Action::Create {
@@ -62,16 +68,45 @@ impl<'a> Differ<'a> {
             }
             // A child is usually named after its parent, so the parent's identifiers are the ones
             // to ignore when its changes are grouped.
-            let written =
-                Subject { label: name_of(&target), identifiers: subject.identifiers.clone() };
+            let written = Subject { label: target.key(), identifiers: subject.identifiers.clone() };
             findings.change(&written, change);
         }
         for message in &unpredicted {
             findings.cannot_predict(subject, self.scrub(message));
         }
-        for warning in &trace.warnings {
-            findings.problem(subject, self.scrub(warning));
+        for problem in problems {
+            findings.problem(subject, problem);
         }
+    }
+
+    /// The `failures` of handlers, the operator's warnings, and what the server has refused or
+    /// warned of. A refusal that a handler has passed on as its error is listed once.
+    fn problems(&self, trace: &Trace, failures: Vec<String>) -> Vec<String> {
+        let mut problems: Vec<_> = failures.iter().map(|failure| self.scrub(failure)).collect();
+        for warning in &trace.warnings {
+            let warning = self.scrub(warning);
+            if !is_quoted(&warning, &problems) {
+                problems.push(warning);
+            }
+        }
+        for (target, refusal) in &trace.refusals {
+            let why = self.scrub(&refusal.to_string());
+            if !is_quoted(&why, &problems) {
+                // A refusal by RBAC comes before the server has read the request's body.
+                let why = if *refusal.cause() == Cause::Rbac { &why } else { self.shown(&why) };
+                problems.push(self.scrub(&format!("the server refuses {target}: {why}")));
+            }
+        }
+        for (target, warning) in &trace.server_warnings {
+            let warning = self.shown(warning);
+            problems.push(self.scrub(&format!("the server warns of {target}: {warning}")));
+        }
+        problems
+    }
+
+    /// A message of the server may quote any value of the request.
+    fn shown<'m>(&self, message: &'m str) -> &'m str {
+        if self.hides_all_values { HIDDEN } else { message }
     }
 
     /// Collects the secret values that the handlers have read, and those that they have written.
@@ -129,20 +164,19 @@ impl<'a> Differ<'a> {
             if !is_first_write && !matches!(write.effect, Effect::Replace { .. }) {
                 messages.insert(format!(
                     "{} is written twice, and the second write does not see the first",
-                    describe(&write.target)
+                    write.target
                 ));
             }
         }
         for target in &trace.varying {
-            let object = describe(target);
-            messages.insert(format!("some values of {object}, which differ from call to call"));
+            messages.insert(format!("some values of {target}, which differ from call to call"));
         }
         messages
     }
 
     /// The effect of `write` that its dry run cannot predict, if there is one.
     fn unpredicted_effect(&self, write: &DryWrite) -> Option<String> {
-        let object = describe(&write.target);
+        let object = &write.target;
         match &write.effect {
             // `ensure` is for generated content, such as a password. The real run generates other
             // content than the plan did.
@@ -180,7 +214,7 @@ impl<'a> Differ<'a> {
         for DryWrite { target, effect } in writes {
             let Some(mut change) = self.change(&target, effect) else { continue };
             // This adds the subresource, if the write was to one.
-            change.resource = resource_of(&target);
+            change.resource = target.resource();
             if target.name.is_some() {
                 named.insert(target, change);
             } else {
@@ -195,11 +229,8 @@ impl<'a> Differ<'a> {
         let id = &target.id;
         match effect {
             Effect::Update { before, after } => {
-                let has_new_mark = self.mark_text(&before) != self.mark_text(&after);
-                match self.update(id, before, after) {
-                    None if has_new_mark => Some(self.new_mark(id)),
-                    change => change,
-                }
+                let bookkeeping = self.bookkeeping(id, &before, &after);
+                self.update(id, before, after).or(bookkeeping)
             }
             Effect::Create(object) => self.creation(id, object),
             Effect::Replace { before, after } => Some(self.replacement(id, before, after)),
@@ -227,19 +258,19 @@ impl<'a> Differ<'a> {
         Some(Change { restarts_pods, fields, ..Change::new(Action::Change, id.to_string()) })
     }
 
-    fn mark_text<'v>(&self, state: &'v Value) -> Option<&'v Value> {
-        state.pointer("/metadata/annotations")?.get(self.cluster.name.mark())
-    }
-
-    /// An update of nothing but the mark, as when a child is adopted. The mark is bookkeeping, so a
-    /// diff leaves it out, but the write is real and the plan must show it.
-    fn new_mark(&self, id: &ResourceId) -> Change {
-        let field = FieldChange {
-            path: format!("metadata.annotations[{:?}]", self.cluster.name.mark()),
-            old: None,
-            new: Some("(the operator's own mark)".into()),
-        };
-        Change { fields: vec![field], ..Change::new(Action::Change, id.to_string()) }
+    /// The change for an update of nothing but bookkeeping, as when a child is adopted. A diff
+    /// leaves that out, but the write is real and the plan must show it.
+    pub(super) fn bookkeeping(
+        &self,
+        id: &ResourceId,
+        before: &Value,
+        after: &Value,
+    ) -> Option<Change> {
+        let fields = bookkeeping_changes(before, after, &self.cluster.name);
+        if fields.is_empty() {
+            return None;
+        }
+        Some(Change { fields, ..Change::new(Action::Change, id.to_string()) })
     }
 
     fn creation(&self, id: &ResourceId, object: Value) -> Option<Change> {
@@ -274,24 +305,8 @@ fn is_pods(id: &ResourceId) -> bool {
     id.group.is_empty() && id.plural == "pods"
 }
 
-/// Such as `deployments.apps shop/web`.
-fn describe(target: &Target) -> String {
-    format!("{} {}", resource_of(target), name_of(target))
-}
-
-/// Such as `deployments.apps`, or `pods/eviction`.
-fn resource_of(target: &Target) -> String {
-    match &target.subresource {
-        Some(subresource) => format!("{}/{subresource}", target.id),
-        None => target.id.to_string(),
-    }
-}
-
-/// Such as `shop/web`, or `shop/*` for a write that names no object.
-fn name_of(target: &Target) -> String {
-    let name = target.name.as_deref().unwrap_or("*");
-    match &target.namespace {
-        Some(namespace) => format!("{namespace}/{name}"),
-        None => name.to_owned(),
-    }
+/// Whether one of `problems` has all of `message` in it.
+fn is_quoted(message: &str, problems: &[String]) -> bool {
+    let message = one_line(message);
+    problems.iter().any(|problem| one_line(problem).contains(&*message))
 }
