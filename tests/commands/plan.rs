@@ -8,17 +8,20 @@ use crate::fixture_in;
 
 const MAPS: &str = "/api/v1/namespaces/NS/configmaps";
 const PODS: &str = "/api/v1/namespaces/NS/pods";
-const KINDS: [(&str, &str); 6] = [
+const KINDS: [(&str, &str); 7] = [
     ("configmaps", MAPS),
     ("deployments.apps", "/apis/apps/v1/namespaces/NS/deployments"),
     ("events", "/api/v1/namespaces/NS/events"),
     ("pods", PODS),
     ("secrets", "/api/v1/namespaces/NS/secrets"),
+    ("statefulsets.apps", "/apis/apps/v1/namespaces/NS/statefulsets"),
     ("widgets.test.example.com", "/apis/test.example.com/v1/namespaces/NS/widgets"),
 ];
 
 /// Each object by its resource and its name.
-async fn snapshot(harness: &Harness) -> BTreeMap<(String, String), Value> {
+type Snapshot = BTreeMap<(String, String), Value>;
+
+async fn snapshot(harness: &Harness) -> Snapshot {
     let mut all = BTreeMap::new();
     for (resource, path) in KINDS {
         for object in harness.at(path).list().await.unwrap() {
@@ -179,144 +182,177 @@ async fn ctrl_c_leaves_nothing_behind() {
     assert_eq!(snapshot(&harness).await, before);
 }
 
-fn some_release(random: &mut fastrand::Rng) -> (&'static str, Value) {
-    let mut word = |prefix: &str| format!("{prefix}{}", u8::from(random.u8(..4) == 0));
-    let (image, team, tier) = (word("app:"), word("team"), word("tier"));
-    let maps: Vec<_> = (0..2).filter(|_| random.bool()).collect();
-    let release =
-        json!({"image": image, "team": team, "tier": tier, "maps": maps, "least": random.u8(..3)});
-    (if random.u8(..4) == 0 { "releases::renamed" } else { "releases::first" }, release)
+/// Changes one part of the release, or none. Returns the resource that the change is about.
+fn change_release(release: &mut Value, seed: u64, random: &mut fastrand::Rng) -> &'static str {
+    let new = json!(format!("v{seed}"));
+    match seed % 5 {
+        0 => {
+            release["team"] = new.clone();
+            release["image"] = new;
+            release["least"] = json!(random.u8(..3));
+            release["renamed"] = json!(random.bool());
+            "widgets/status"
+        }
+        1 => {
+            release["member"] = new;
+            "statefulsets"
+        }
+        2 => {
+            release["tier"] = new;
+            "deployments"
+        }
+        3 => {
+            release["maps"] = json!([seed]);
+            "configmaps"
+        }
+        _ => random.choice(["configmaps", "deployments", "widgets"]).unwrap(),
+    }
+}
+
+fn module_of(release: &Value) -> &'static str {
+    if release["renamed"] == true { "releases::renamed" } else { "releases::first" }
 }
 
 /// Whether each Widget that the release handles has the children and the status that it asks for.
-fn is_rolled_out(
-    objects: &BTreeMap<(String, String), Value>,
-    handler: &str,
-    release: &Value,
-) -> bool {
+fn is_rolled_out(objects: &Snapshot, release: &Value) -> bool {
     let find = |resource: &str, name: String| {
         objects.get(&(resource.into(), name)).unwrap_or(&Value::Null)
     };
     (release["least"].as_u64().unwrap()..3).all(|size| {
         let deployment = find("deployments.apps", format!("w{size}"));
         let template = &deployment["spec"]["template"];
-        // A handler prunes only what it made, also after a rename.
-        let is_right = |map: u8| {
-            let found = find("configmaps", format!("w{size}-{map}"));
-            let is_wanted = release["maps"].as_array().unwrap().contains(&json!(map));
-            found["metadata"]["annotations"].to_string().contains(handler) == is_wanted
-        };
+        let member = &find("statefulsets.apps", format!("w{size}"))["spec"]["template"];
         find("widgets.test.example.com", format!("w{size}"))["status"]["image"] == release["image"]
             && deployment["metadata"]["labels"]["team"] == release["team"]
             && template["metadata"]["labels"]["tier"] == release["tier"]
             && template["spec"]["containers"][0]["image"] == release["image"]
-            && (0..2).all(is_right)
+            && member["spec"]["containers"][0]["image"] == release["member"]
+            && find("configmaps", format!("w{size}-{}", release["maps"][0])).is_object()
     })
 }
 
-async fn run(harness: &Harness, module: &str, release: &Value) {
-    let command = || {
-        let mut command = fixture_in(harness, module);
-        command.env("RELEASE", release.to_string());
-        command
-    };
-    let mut program = Program::start(&mut command()).await;
-    let (handler, mut last) =
-        (if module.ends_with("renamed") { "provide" } else { "serve" }, String::new());
-    let is_done = async || {
-        is_rolled_out(&snapshot(harness).await, handler, release).then_some(())?;
-        let (code, said) = crate::outcome(command().arg("plan"));
-        last = said;
-        (code == 0).then_some(())
-    };
-    let waited = until("the release's work", is_done).await;
-    assert!(waited.is_ok(), "{module} {release}: {last}");
+async fn run(harness: &Harness, release: &Value) {
+    let mut command = fixture_in(harness, module_of(release));
+    let mut program = Program::start(command.env("RELEASE", release.to_string())).await;
+    let is_done = async || is_rolled_out(&snapshot(harness).await, release).then_some(());
+    until(&format!("the work of {release}"), is_done).await.unwrap();
+    program.until_idle("widgets.test.example.com").await;
     program.stop().await;
 }
 
+/// How many objects there are for each action and resource.
+type Counts = BTreeMap<(String, String), u64>;
+
+/// During a replacement the parent's record has a note, whose traces are in these two fields.
+fn content(object: &Value) -> Value {
+    let mut object = object.clone();
+    object["metadata"]["resourceVersion"] = Value::Null;
+    object["metadata"]["managedFields"] = Value::Null;
+    object
+}
+
+fn what_happened(before: &Snapshot, after: &Snapshot) -> Counts {
+    let mut happened = Counts::new();
+    for key in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
+        let action = match (before.get(key), after.get(key)) {
+            _ if key.0 == "events" => continue,
+            (None, _) => "create",
+            (_, None) => "delete",
+            (Some(old), Some(new)) if old["metadata"]["uid"] != new["metadata"]["uid"] => "replace",
+            (Some(old), Some(new)) if content(old) != content(new) => "change",
+            _ => continue,
+        };
+        *happened.entry((action.to_owned(), key.0.clone())).or_default() += 1;
+    }
+    happened
+}
+
+/// Also checks that the old and the new values in the plan's JSON are those of the real run.
+fn what_was_shown(plan: &Value, before: &Snapshot, after: &Snapshot) -> Counts {
+    let mut shown = Counts::new();
+    for group in plan["changes"]["listed"].as_array().unwrap() {
+        let [action, resource] =
+            ["action", "resource"].map(|key| group[key].as_str().unwrap().to_owned());
+        let example = group["examples"][0].as_str().unwrap().split(' ').next().unwrap();
+        let key = (resource.clone(), example.rsplit('/').next().unwrap().to_owned());
+        for field in group["fields"].as_array().unwrap() {
+            let path = field["path"].as_str().unwrap();
+            if path.contains('"') {
+                continue;
+            }
+            let pointer = format!("/{}", path.replace(['.', '['], "/").replace(']', ""));
+            for (objects, side) in [(before, "old"), (after, "new")] {
+                let real = objects.get(&key).and_then(|state| state.pointer(&pointer));
+                assert_eq!(json!(real.map(Value::to_string)), field[side], "{field}");
+            }
+        }
+        *shown.entry((action, resource)).or_default() += group["objects"].as_u64().unwrap();
+    }
+    shown
+}
+
+async fn set_paused(harness: &Harness, value: Value) {
+    let annotations = json!({"test.example.com/paused": value});
+    harness.widgets().patch("w2", json!({"metadata": {"annotations": annotations}})).await.unwrap();
+}
+
+/// Each kind of change meets each obstacle once. The obstacle is there only during the plan.
 #[tokio::test]
 async fn what_a_release_changes_is_what_its_plan_showed() {
-    let (harness, mut seen) = (harness!(), BTreeSet::new());
+    let harness = harness!();
     harness.create_many(3).await;
-    for seed in 0..16 {
-        let (module, release) = some_release(&mut fastrand::Rng::with_seed(seed));
-        let before = snapshot(&harness).await;
-        let (code, said) = plan(&harness, module, &release, &["-o", "json"]).await;
+    let mut release = json!({"tier": "a", "member": "a", "maps": [0]});
+    let mut seen = BTreeSet::new();
+    for seed in 0..20 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let resource = change_release(&mut release, seed, &mut random);
+        let is_paused = seed % 4 == 2;
+        let is_withheld = seed % 4 == 3;
+        if is_paused {
+            set_paused(&harness, json!("true")).await;
+        }
+        if is_withheld {
+            withhold(&harness, resource, &["create", "patch", "delete"]).await;
+        }
+        let (code, said) = plan(&harness, module_of(&release), &release, &["-o", "json"]).await;
         let said: Value = serde_json::from_str(&said).unwrap();
-        assert_eq!(said["unpredicted"]["listed"], json!([]), "seed {seed}");
-        run(&harness, module, &release).await;
-        let after = snapshot(&harness).await;
+        let context = format!("seed {seed}: {said:#}");
+        if is_paused {
+            set_paused(&harness, Value::Null).await;
+        }
+        if is_withheld {
+            harness.user().allow_everything().await.unwrap();
+        }
 
-        let mut happened = BTreeMap::new();
-        for key in before
-            .keys()
-            .chain(after.keys())
-            .filter(|(resource, _)| resource != "events")
-            .collect::<BTreeSet<_>>()
-        {
-            let content = |state: &Value| {
-                json!([
-                    state["spec"],
-                    state["data"],
-                    state["status"],
-                    state["metadata"]["labels"],
-                    state["metadata"]["annotations"]["test.example.com/parent"]
-                ])
-            };
-            let action = match (before.get(key), after.get(key)) {
-                (None, _) => "create",
-                (_, None) => "delete",
-                (Some(old), Some(new)) if old["metadata"]["uid"] != new["metadata"]["uid"] => {
-                    "replace"
-                }
-                (Some(old), Some(new)) if content(old) != content(new) => "change",
-                _ => continue,
-            };
-            *happened.entry((action.to_owned(), key.0.clone())).or_insert(0) += 1;
+        let before = snapshot(&harness).await;
+        run(&harness, &release).await;
+        let after = snapshot(&harness).await;
+        let happened = what_happened(&before, &after);
+        if code == 0 {
+            assert_eq!(before, after, "{context}");
+            seen.insert("nothing".to_owned());
         }
-        let mut shown = BTreeMap::new();
-        for group in said["changes"]["listed"].as_array().unwrap() {
-            let [action, resource] =
-                ["action", "resource"].map(|key| group[key].as_str().unwrap().to_owned());
-            let example = group["examples"][0]
-                .as_str()
-                .unwrap()
-                .split(' ')
-                .next()
-                .unwrap()
-                .rsplit('/')
-                .next()
-                .unwrap();
-            let key = (resource.clone(), example.to_owned());
-            for field in group["fields"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .filter(|field| !field["path"].as_str().unwrap().contains('"'))
-            {
-                let pointer = format!(
-                    "/{}",
-                    field["path"].as_str().unwrap().replace(['.', '['], "/").replace(']', "")
-                );
-                let text = |state: Option<&Value>| {
-                    json!(state.and_then(|state| state.pointer(&pointer)).map(Value::to_string))
-                };
-                assert_eq!(
-                    [text(before.get(&key)), text(after.get(&key))],
-                    [field["old"].clone(), field["new"].clone()],
-                    "seed {seed}: {field}"
-                );
+        if is_paused {
+            assert!(code != 0 && said["unpredicted"].to_string().contains("paused"), "{context}");
+        } else if is_withheld && !happened.is_empty() {
+            assert!(code == 3 && said["problems"].to_string().contains("forbidden"), "{context}");
+        } else {
+            assert_eq!(what_was_shown(&said, &before, &after), happened, "{context}");
+            assert_eq!(said["unpredicted"]["listed"], json!([]), "{context}");
+            // The only problem is that a renamed handler leaves the children of its old name.
+            for problem in said["problems"]["listed"].as_array().unwrap() {
+                assert_says!(problem, "which this release lacks");
             }
-            *shown.entry((action, resource)).or_insert(0) += group["objects"].as_u64().unwrap();
+            if resource == "statefulsets" {
+                let sets = happened[&("change".into(), "statefulsets.apps".into())];
+                assert_eq!(said["summary"]["outdatedPods"], 2 * sets, "{context}");
+                seen.insert("outdated".to_owned());
+            }
+            seen.extend(happened.into_keys().map(|(action, _)| action));
         }
-        assert_eq!(
-            (&shown, code),
-            (&happened, if happened.is_empty() { 0 } else { 3 }),
-            "seed {seed}: {said:#}"
-        );
-        seen.extend(shown.into_keys().map(|(action, _)| action));
     }
-    assert_eq!(seen.len(), 4, "{seen:?}");
+    let wanted = ["change", "create", "delete", "nothing", "outdated", "replace"];
+    assert_eq!(seen, wanted.map(String::from).into());
 }
 
 #[tokio::test]

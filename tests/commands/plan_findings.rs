@@ -89,6 +89,20 @@ async fn a_paused_object_and_an_empty_scope_are_not_predicted() {
 }
 
 #[tokio::test]
+async fn a_new_image_under_on_delete_outdates_each_pod() {
+    let release = |image| {
+        let mut set = workload(image);
+        set["spec"]["updateStrategy"] = json!({"type": "OnDelete"});
+        json!({"sets": [set]})
+    };
+    let harness = harness!();
+    harness.create_many(2).await;
+    deploy(&harness, &release("app:1")).await;
+    let (_, said) = plan(&harness, LISTED, &release("app:2"), &[]).await;
+    assert_says!(said, "6 pod restarts", "6 pods would only become outdated", "OUTDATES PODS");
+}
+
+#[tokio::test]
 async fn a_child_in_a_new_namespace_is_no_problem() {
     let harness = harness!();
     let tenant = format!("{}-tenant", harness.namespace());
@@ -124,6 +138,39 @@ async fn the_servers_warning_is_a_problem() {
     };
     let said = until_within(Duration::from_secs(30), "the warning", warned).await.unwrap();
     assert_says!(said, "Problems:", "allowPrivilegeEscalation");
+}
+
+#[tokio::test]
+async fn diffs_that_differ_only_in_a_checksum_are_one_group() {
+    let release = |image| {
+        let mut deployment = workload(image);
+        deployment["spec"]["template"]["metadata"]["annotations"] = json!({"config": "CHECKSUM"});
+        json!({"deployments": [deployment]})
+    };
+    let harness = harness!();
+    harness.create_many(30).await;
+    deploy(&harness, &release("app:1")).await;
+    let (_, said) = plan(&harness, LISTED, &release("app:2"), &[]).await;
+    assert_says!(said, "Change deployments.apps (30 objects", "90 pod restarts");
+}
+
+#[tokio::test]
+async fn a_replacement_shows_the_fields_that_it_drops_and_no_default() {
+    let harness = harness!();
+    harness.create("a", json!({})).await;
+    let mut old = workload("app:1");
+    old["spec"]["template"]["spec"]["nodeSelector"] = json!({"disk": "fast"});
+    deploy(&harness, &json!({"sets": [old]})).await;
+
+    let mut new = workload("app:1");
+    new["spec"]["podManagementPolicy"] = json!("Parallel");
+    let (_, said) = plan(&harness, LISTED, &json!({"sets": [new]}), &[]).await;
+    let expected = r#"/a) RESTARTS PODS
+  - spec.podManagementPolicy: "OrderedReady"
+  + spec.podManagementPolicy: "Parallel"
+  - spec.template.spec.nodeSelector.disk: "fast"
+"#;
+    assert!(said.contains("REPLACE statefulsets.apps") && said.ends_with(expected), "{said}");
 }
 
 #[tokio::test]

@@ -12,7 +12,6 @@ use crate::{
     json::patch,
     name::OperatorName,
     redact::{HIDDEN, Scrubber, Secrecy, one_line, truncated},
-    resource::ResourceId,
 };
 
 /// A longer value is cut to this many bytes.
@@ -104,16 +103,6 @@ pub fn set_changes(
     scrubber: &Scrubber,
 ) -> Vec<FieldChange> {
     Comparison::new(secrecy, scrubber, Removals::Ignored).run(old, new)
-}
-
-/// Whether this change of a DaemonSet, a Deployment or a StatefulSet makes its controller replace
-/// the pods. It is `false` for any other resource.
-pub fn has_pod_restart(id: &ResourceId, old: &Value, new: &Value) -> bool {
-    let has_rollouts = id.group == "apps"
-        && ["daemonsets", "deployments", "statefulsets"].contains(&id.plural.as_str());
-    let spec = &new["spec"];
-    let is_rollout_stopped = spec["paused"] == true || spec["updateStrategy"]["type"] == "OnDelete";
-    has_rollouts && !is_rollout_stopped && !patch::same(&old["spec"]["template"], &spec["template"])
 }
 
 /// What becomes of a field that only the old state has.
@@ -232,6 +221,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::resource::ResourceId;
 
     fn lines(id: &ResourceId, old: Value, new: Value) -> Vec<String> {
         let secrecy = Secrecy::new(id, []);

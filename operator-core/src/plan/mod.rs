@@ -6,22 +6,26 @@
 //! - May this request be sent, and must it be a dry run? See [`Treatment`].
 //! - Would the real write be refused too? See [`is_plain_answer`] and [`is_for_lack_of`].
 //! - Which fields would the write change? See [`changes()`].
+//! - How many pods would restart? See [`AffectedPods`].
 //! - How would a CRD change? See [`CrdChange`].
 //! - What would the new CRD drop or refuse in a stored object? See [`misfits()`].
 
 mod changes;
+mod checksums;
 mod crd;
 mod misfits;
+mod pods;
 mod refusal;
 mod request;
+mod successor;
 
 pub use self::{
-    changes::{
-        FieldChange, bookkeeping_changes, changes, has_pod_restart, set_changes,
-        without_bookkeeping,
-    },
+    changes::{FieldChange, bookkeeping_changes, changes, set_changes, without_bookkeeping},
+    checksums::without_checksums,
     crd::CrdChange,
     misfits::{Misfit, lost_fields, misfits},
+    pods::AffectedPods,
     refusal::{is_for_lack_of, is_plain_answer},
     request::{Target, Treatment, delete_options, with_dry_run},
+    successor::successor,
 };

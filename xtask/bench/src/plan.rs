@@ -48,7 +48,9 @@ async fn row(parents: usize) -> Result<[String; 5]> {
 
     let mut next_release = application()?;
     next_release.env("IMAGE", "example.com/app:2");
-    let of_new_image = plan(&mut arena, next_release, &format!("{parents} pod restarts")).await?;
+    // Each Deployment has three replicas.
+    let restarts = format!("{} pod restarts", 3 * parents);
+    let of_new_image = plan(&mut arena, next_release, &restarts).await?;
     Ok([parents.to_string(), figure(seconds_to_create), of_creation, of_no_change, of_new_image])
 }
 

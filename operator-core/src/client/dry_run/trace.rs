@@ -96,8 +96,10 @@ pub enum Effect {
     Replace {
         /// The object as it is stored.
         before: Value,
-        /// The request's body. The server fills in no defaults, since the name is still taken.
+        /// The new object.
         after: Value,
+        /// If not, the server could not try the new object out, and `after` is the request's body.
+        has_defaults: bool,
     },
     /// The object, whose last state this is, would be deleted.
     Delete(Value),

@@ -16,10 +16,12 @@ use super::{
 };
 use crate::{
     backoff::fingerprint,
+    children::{admitted::probe_name, replacement},
     client::garbled,
     failure::{self, Failure, Reply, classify},
     json::{self, patch},
-    plan::{Target, delete_options, is_plain_answer, with_dry_run},
+    object::Object,
+    plan::{Target, delete_options, is_plain_answer, successor, with_dry_run},
 };
 
 /// A write that has been changed so that the server stores nothing.
@@ -198,19 +200,36 @@ async fn create_again(
     trace: &Mutex<Trace>,
     target: Target,
     before: Value,
-    mut after: Value,
+    mut body: Value,
 ) -> Result<Outcome, Failure> {
-    if let Some(metadata) = after["metadata"].as_object_mut() {
+    if let Some(metadata) = body["metadata"].as_object_mut() {
         metadata.remove("resourceVersion");
     }
-    let url = with_dry_run(&target.id.collection_path(target.namespace.as_deref()), None);
-    let create = json_request(Method::POST, &url, after.to_string().into())?;
-    let reply = exchange(server, create).await?;
+    let mut tried = body.clone();
+    replacement::drop_allocations_of(&Object::from(before.clone()), &mut tried);
+    let reply = dry_create(server, &target, &tried).await?;
     if !reply.status.is_success() && reply.status != StatusCode::CONFLICT {
-        return Ok(after_refusal(trace, target, Some(after), reply));
+        return Ok(after_refusal(trace, target, Some(body), reply));
     }
-    Ok(Outcome {
-        reply: WholeReply { warnings: reply.warnings, ..as_if_created(after.clone()) },
-        write: Some(DryWrite { target, effect: Effect::Replace { before, after } }),
-    })
+    let reply = WholeReply { warnings: reply.warnings, ..as_if_created(body.clone()) };
+
+    // Only under a name that is free does the server answer with its defaults.
+    tried["metadata"]["name"] = probe_name(target.name.as_deref().unwrap_or_default()).into();
+    let probed = dry_create(server, &target, &tried).await?;
+    let effect = match json::parse(&probed.body) {
+        Some(probe) if probed.status.is_success() => {
+            Effect::Replace { after: successor(&before, &body, probe), before, has_defaults: true }
+        }
+        _ => Effect::Replace { before, after: body, has_defaults: false },
+    };
+    Ok(Outcome { reply, write: Some(DryWrite { target, effect }) })
+}
+
+async fn dry_create(
+    server: &impl Server,
+    target: &Target,
+    object: &Value,
+) -> Result<WholeReply, Failure> {
+    let url = with_dry_run(&target.id.collection_path(target.namespace.as_deref()), None);
+    exchange(server, json_request(Method::POST, &url, object.to_string().into())?).await
 }

@@ -7,7 +7,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use operator_core::{backoff::fingerprint, object::Object, plan::FieldChange};
+use operator_core::{
+    backoff::fingerprint,
+    object::Object,
+    plan::{AffectedPods, FieldChange, without_checksums},
+};
 use serde::Serialize;
 
 use crate::commands::admin::objects::kind_and_name;
@@ -31,13 +35,17 @@ pub(super) enum Action {
 }
 
 /// What would happen to one object.
-#[derive(Clone, Hash, Serialize)]
+#[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Change {
     pub(super) action: Action,
     /// Such as `deployments.apps`, or `pods/eviction`.
     pub(super) resource: String,
     pub(super) restarts_pods: bool,
+    pub(super) outdates_pods: bool,
+    /// The pods that this change adds to the summary.
+    #[serde(skip)]
+    pub(super) pods: AffectedPods,
     pub(super) fields: Vec<FieldChange>,
     /// How many more fields change than are listed.
     pub(super) more_fields: usize,
@@ -46,7 +54,19 @@ pub(super) struct Change {
 impl Change {
     /// A change that shows no fields and restarts no pods.
     pub(super) fn new(action: Action, resource: String) -> Self {
-        Self { action, resource, restarts_pods: false, fields: Vec::new(), more_fields: 0 }
+        Self {
+            action,
+            resource,
+            restarts_pods: false,
+            outdates_pods: false,
+            pods: AffectedPods::default(),
+            fields: Vec::new(),
+            more_fields: 0,
+        }
+    }
+
+    pub(super) fn affecting(self, pods: AffectedPods) -> Self {
+        Self { restarts_pods: pods.restarted > 0, outdates_pods: pods.outdated > 0, pods, ..self }
     }
 }
 
@@ -56,7 +76,7 @@ pub(super) struct Message {
     pub(super) message: String,
 }
 
-/// Findings that differ only in the name, namespace and UID of their objects.
+/// Findings that differ only in the name, namespace and UID of their objects, and in checksums.
 #[derive(Serialize)]
 pub(super) struct Group<T> {
     /// The finding as it was for the first object.
@@ -91,8 +111,10 @@ pub(super) struct Summary {
     pub(super) changes: usize,
     pub(super) replacements: usize,
     pub(super) deletions: usize,
-    /// Workloads whose pods are replaced, and pods that are deleted or evicted.
-    pub(super) pod_restarts: usize,
+    /// The pods that are deleted, evicted, replaced by their controller, or become outdated.
+    pub(super) pod_restarts: u64,
+    /// How many of those only become outdated.
+    pub(super) outdated_pods: u64,
 }
 
 #[derive(Default, Serialize)]
@@ -234,9 +256,9 @@ impl Summary {
             Action::Replace => self.replacements += 1,
             Action::Delete => self.deletions += 1,
         }
-        if change.restarts_pods {
-            self.pod_restarts += 1;
-        }
+        let AffectedPods { restarted, outdated } = change.pods;
+        self.pod_restarts = self.pod_restarts.saturating_add(restarted).saturating_add(outdated);
+        self.outdated_pods = self.outdated_pods.saturating_add(outdated);
     }
 }
 
@@ -268,17 +290,25 @@ impl Findings {
     }
 }
 
-/// A hash that is equal for changes that differ only in their subjects' identifiers.
+/// A hash that is equal for changes that differ only in their subjects' identifiers and in checksums.
 fn fingerprint_of(change: &Change, subject: &Subject<'_>) -> u64 {
     let mut fields = Vec::new();
     for field in &change.fields {
+        let comparable =
+            |value: &str| subject.without_identifiers(&without_checksums(&field.path, value));
         fields.push(FieldChange {
             path: subject.without_identifiers(&field.path),
-            old: field.old.as_deref().map(|old| subject.without_identifiers(old)),
-            new: field.new.as_deref().map(|new| subject.without_identifiers(new)),
+            old: field.old.as_deref().map(comparable),
+            new: field.new.as_deref().map(comparable),
         });
     }
-    fingerprint((change.action, &change.resource, change.restarts_pods, fields))
+    fingerprint((
+        change.action,
+        &change.resource,
+        change.restarts_pods,
+        change.outdates_pods,
+        fields,
+    ))
 }
 
 #[cfg(test)]

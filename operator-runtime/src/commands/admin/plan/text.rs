@@ -1,6 +1,8 @@
 //! The findings of `plan` as text: the summary, the handlers that would run, the diffs, the
 //! problems, and what could not be predicted.
 
+use std::fmt::Display;
+
 use clap::builder::styling::{AnsiColor, Style};
 use operator_core::redact::one_line;
 
@@ -54,6 +56,14 @@ impl Page {
         ];
         let objects = count(summary.objects, "object");
         self.line(BOLD, &format!("Plan for {objects}: {}.", counts.join(", ")));
+        if summary.outdated_pods > 0 {
+            let pods = count(summary.outdated_pods, "pod");
+            let line = format!(
+                "Of those, {pods} would only become outdated, until a handler or a person rolls \
+                 the workload."
+            );
+            self.line(PLAIN, &line);
+        }
     }
 
     fn handlers(&mut self, findings: &Findings) {
@@ -74,7 +84,11 @@ impl Page {
         let mut groups: Vec<_> = changes.listed.iter().collect();
         groups.sort_by_key(|group| {
             let change = &group.finding;
-            (change.action, std::cmp::Reverse(change.restarts_pods), &change.resource)
+            (
+                change.action,
+                std::cmp::Reverse((change.restarts_pods, change.outdates_pods)),
+                &change.resource,
+            )
         });
         for group in groups {
             self.change(group);
@@ -83,14 +97,19 @@ impl Page {
     }
 
     fn change(&mut self, group: &Group<Change>) {
-        let Change { action, resource, restarts_pods, fields, more_fields } = &group.finding;
+        let Change { action, resource, restarts_pods, outdates_pods, fields, more_fields, .. } =
+            &group.finding;
         let verb = match action {
             Action::Create => "Create",
             Action::Change => "Change",
             Action::Replace => "REPLACE",
             Action::Delete => "DELETE",
         };
-        let warning = if *restarts_pods { " RESTARTS PODS" } else { "" };
+        let warning = match (restarts_pods, outdates_pods) {
+            (true, _) => " RESTARTS PODS",
+            (false, true) => " OUTDATES PODS",
+            (false, false) => "",
+        };
         self.heading(&format!("{verb} {resource}{}{warning}", examples(group)));
         for field in fields {
             if let Some(old) = &field.old {
@@ -126,8 +145,8 @@ impl Page {
 }
 
 /// Such as `1 object` or `2 objects`.
-fn count(number: usize, noun: &str) -> String {
-    if number == 1 { format!("1 {noun}") } else { format!("{number} {noun}s") }
+fn count<N: Display + PartialEq + From<u8>>(number: N, noun: &str) -> String {
+    if number == N::from(1) { format!("1 {noun}") } else { format!("{number} {noun}s") }
 }
 
 /// The objects of a group, such as ` (shop/web)` or ` (40 objects: a, b, c, ...)`.

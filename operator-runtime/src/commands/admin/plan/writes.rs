@@ -14,9 +14,7 @@ use operator_core::{
     client::{DryWrite, Effect, Trace},
     failure::Cause,
     object::Object,
-    plan::{
-        Target, bookkeeping_changes, changes, has_pod_restart, set_changes, without_bookkeeping,
-    },
+    plan::{AffectedPods, Target, bookkeeping_changes, changes, set_changes, without_bookkeeping},
     redact::{HIDDEN, Scrubber, Secrecy, one_line},
     resource::ResourceId,
     stored::mark::Mark,
@@ -116,7 +114,7 @@ impl<'a> Differ<'a> {
         for write in &trace.writes {
             let states = match &write.effect {
                 Effect::Create(state) | Effect::Delete(state) => vec![state],
-                Effect::Update { before, after } | Effect::Replace { before, after } => {
+                Effect::Update { before, after } | Effect::Replace { before, after, .. } => {
                     vec![before, after]
                 }
                 Effect::Other(_) => Vec::new(),
@@ -190,13 +188,9 @@ impl<'a> Differ<'a> {
             {
                 Some(format!("what handlers do with {object} once it is adopted, such as prune it"))
             }
-            // `replacement` compares only the fields that the new object sets, so it cannot see a
-            // dropped field. That matters only for a StatefulSet, whose pods outlive the
-            // replacement unless the pod template has changed.
-            Effect::Replace { .. } if write.target.id.plural == "statefulsets" => Some(format!(
-                "whether the new {object} drops a field of its pod template, which restarts its \
-                 pods"
-            )),
+            Effect::Replace { has_defaults: false, .. } => {
+                Some(format!("which fields the new {object} drops, and whether that restarts pods"))
+            }
             _ => None,
         }
     }
@@ -221,6 +215,7 @@ impl<'a> Differ<'a> {
                 unnamed.push((target, change));
             }
         }
+        count_each_pod_once(&mut named);
         named.into_iter().chain(unnamed).collect()
     }
 
@@ -233,7 +228,9 @@ impl<'a> Differ<'a> {
                 self.update(id, before, after).or(bookkeeping)
             }
             Effect::Create(object) => self.creation(id, object),
-            Effect::Replace { before, after } => Some(self.replacement(id, before, after)),
+            Effect::Replace { before, after, has_defaults } => {
+                Some(self.replacement(id, before, after, has_defaults))
+            }
             Effect::Delete(_) => Some(deletion(id)),
             Effect::Other(method) => {
                 let is_eviction = target.subresource.as_deref() == Some("eviction");
@@ -248,14 +245,14 @@ impl<'a> Differ<'a> {
 
     /// The change between two states of one object. `None` if only bookkeeping differs.
     pub(super) fn update(&self, id: &ResourceId, before: Value, after: Value) -> Option<Change> {
-        let restarts_pods = has_pod_restart(id, &before, &after);
+        let pods = AffectedPods::by_update(id, &before, &after);
         let before = without_bookkeeping(before, &self.cluster.name);
         let after = without_bookkeeping(after, &self.cluster.name);
         let fields = changes(&before, &after, &self.hidden_fields(id), &self.scrubber);
         if fields.is_empty() {
             return None;
         }
-        Some(Change { restarts_pods, fields, ..Change::new(Action::Change, id.to_string()) })
+        Some(Change { fields, ..Change::new(Action::Change, id.to_string()) }.affecting(pods))
     }
 
     /// The change for an update of nothing but bookkeeping, as when a child is adopted. A diff
@@ -283,22 +280,52 @@ impl<'a> Differ<'a> {
         Some(Change { fields, ..Change::new(Action::Create, id.to_string()) })
     }
 
-    fn replacement(&self, id: &ResourceId, before: Value, after: Value) -> Change {
+    fn replacement(
+        &self,
+        id: &ResourceId,
+        before: Value,
+        after: Value,
+        has_defaults: bool,
+    ) -> Change {
         let before = without_bookkeeping(before, &self.cluster.name);
         let after = without_bookkeeping(after, &self.cluster.name);
-        // `after` lacks the server's defaults, so only the fields that it sets are compared.
-        let fields = set_changes(&before, &after, &self.hidden_fields(id), &self.scrubber);
+        let compare = if has_defaults { changes } else { set_changes };
+        let fields = compare(&before, &after, &self.hidden_fields(id), &self.scrubber);
         // A StatefulSet is replaced without its pods. The pods go on running, unless the pod
         // template changes. The pods of any other workload are deleted with the workload.
-        let has_new_template = fields.iter().any(|field| field.path.starts_with("spec.template."));
-        let keeps_pods = id.plural == "statefulsets" && !has_new_template;
-        let restarts_pods = is_pods(id) || (id.group == "apps" && !keeps_pods);
-        Change { restarts_pods, fields, ..Change::new(Action::Replace, id.to_string()) }
+        let pods = if id.plural != "statefulsets" {
+            AffectedPods::by_removal(id, &before)
+        } else if fields.iter().any(|field| field.path.starts_with("spec.template.")) {
+            AffectedPods::by_update(id, &before, &after)
+        } else {
+            AffectedPods::default()
+        };
+        Change { fields, ..Change::new(Action::Replace, id.to_string()) }.affecting(pods)
     }
 }
 
 fn deletion(id: &ResourceId) -> Change {
-    Change { restarts_pods: is_pods(id), ..Change::new(Action::Delete, id.to_string()) }
+    let pods = AffectedPods { restarted: is_pods(id).into(), outdated: 0 };
+    Change::new(Action::Delete, id.to_string()).affecting(pods)
+}
+
+/// A handler that rolls an `OnDelete` set changes the template, and then deletes a pod that the
+/// change has counted already. Such a pod has the name of its set, and one more part.
+fn count_each_pod_once(changes: &mut BTreeMap<Target, Change>) {
+    let mut sets = BTreeSet::new();
+    for (target, change) in &*changes {
+        if change.outdates_pods {
+            sets.insert(target.key());
+        }
+    }
+    for (target, change) in changes {
+        if is_pods(&target.id)
+            && let Some((set, _)) = target.key().rsplit_once('-')
+            && sets.contains(set)
+        {
+            change.pods = AffectedPods::default();
+        }
+    }
 }
 
 fn is_pods(id: &ResourceId) -> bool {
@@ -309,4 +336,24 @@ fn is_pods(id: &ResourceId) -> bool {
 fn is_quoted(message: &str, problems: &[String]) -> bool {
     let message = one_line(message);
     problems.iter().any(|problem| one_line(problem).contains(&*message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_that_is_outdated_and_deleted_counts_once() {
+        let set = Target::parse("/apis/apps/v1/namespaces/a/statefulsets/db").unwrap();
+        let outdated = AffectedPods { restarted: 0, outdated: 3 };
+        let change = Change::new(Action::Change, set.resource()).affecting(outdated);
+        let mut changes = BTreeMap::from([(set, change)]);
+        for name in ["db-2", "db-proxy-0"] {
+            let pod = Target::parse(&format!("/api/v1/namespaces/a/pods/{name}")).unwrap();
+            changes.insert(pod.clone(), deletion(&pod.id));
+        }
+        count_each_pod_once(&mut changes);
+        changes.retain(|_, change| change.pods.restarted > 0);
+        assert_eq!(changes.keys().map(Target::key).collect::<Vec<_>>(), ["a/db-proxy-0"]);
+    }
 }

@@ -1,0 +1,111 @@
+//! Counts the pods that a change of a workload restarts, for the command `plan`.
+
+use serde_json::Value;
+
+use crate::{json::patch, resource::ResourceId};
+
+/// The pods that a change affects.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AffectedPods {
+    /// They are deleted, or their controller replaces them.
+    pub restarted: u64,
+    /// They no longer match their template, but their controller leaves them: the strategy is
+    /// `OnDelete`, the Deployment is paused, or they are below the `partition`. They restart when a
+    /// handler or a person gets to them.
+    pub outdated: u64,
+}
+
+impl AffectedPods {
+    /// For an update of an object. Only that of a DaemonSet, a Deployment or a StatefulSet affects
+    /// any pod.
+    pub fn by_update(id: &ResourceId, old: &Value, new: &Value) -> Self {
+        let has_rollouts = id.group == "apps"
+            && ["daemonsets", "deployments", "statefulsets"].contains(&id.plural.as_str());
+        if !has_rollouts {
+            return Self::default();
+        }
+        // Pods that are added or removed by the same change do not restart.
+        let staying = pods_of(id, old).min(pods_of(id, new));
+        let held = held_back(new).min(staying);
+        if !patch::same(&old["spec"]["template"], &new["spec"]["template"]) {
+            return Self { restarted: staying - held, outdated: held };
+        }
+        // A rollout that was held back goes on.
+        let released = held_back(old).min(staying).min(already_outdated(old));
+        Self { restarted: released.saturating_sub(held), outdated: 0 }
+    }
+
+    /// For a Pod or a workload that is deleted with its pods, and perhaps made again.
+    pub fn by_removal(id: &ResourceId, object: &Value) -> Self {
+        Self { restarted: pods_of(id, object), outdated: 0 }
+    }
+}
+
+fn pods_of(id: &ResourceId, object: &Value) -> u64 {
+    match (id.group.as_str(), id.plural.as_str()) {
+        ("", "pods") => 1,
+        ("apps", "daemonsets") => count(&object["status"]["currentNumberScheduled"]),
+        ("apps", "deployments" | "replicasets" | "statefulsets") => {
+            object["spec"]["replicas"].as_u64().unwrap_or(1)
+        }
+        _ => 0,
+    }
+}
+
+/// At most this many of a workload's pods are left as they are in a rollout.
+fn held_back(workload: &Value) -> u64 {
+    let spec = &workload["spec"];
+    if spec["paused"] == true || spec["updateStrategy"]["type"] == "OnDelete" {
+        u64::MAX
+    } else {
+        count(&spec["updateStrategy"]["rollingUpdate"]["partition"])
+    }
+}
+
+/// A DaemonSet's status has other names for these numbers than that of the other workloads.
+fn already_outdated(workload: &Value) -> u64 {
+    let status = &workload["status"];
+    let all = count(&status["replicas"]).max(count(&status["currentNumberScheduled"]));
+    let updated = count(&status["updatedReplicas"]).max(count(&status["updatedNumberScheduled"]));
+    all.saturating_sub(updated)
+}
+
+/// The server leaves out a zero.
+fn count(value: &Value) -> u64 {
+    value.as_u64().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn pods_restart_or_become_outdated_as_the_strategy_says() {
+        let on_delete = json!({"updateStrategy": {"type": "OnDelete"}});
+        let partition = json!({"updateStrategy": {"rollingUpdate": {"partition": 2}}});
+        let paused = json!({"paused": true});
+        let new_image = json!({"template": "new"});
+        for (plural, spec, change, (restarted, outdated)) in [
+            ("statefulsets", &json!({}), &new_image, (3, 0)),
+            ("statefulsets", &on_delete, &new_image, (0, 3)),
+            ("statefulsets", &partition, &new_image, (1, 2)),
+            ("statefulsets", &on_delete, &json!({"replicas": 5}), (0, 0)),
+            ("statefulsets", &on_delete, &json!({"updateStrategy": null}), (2, 0)),
+            ("deployments", &json!({}), &json!({"template": "new", "replicas": 1}), (1, 0)),
+            ("deployments", &json!({"replicas": 0}), &new_image, (0, 0)),
+            ("deployments", &paused, &new_image, (0, 3)),
+            ("daemonsets", &on_delete, &new_image, (0, 3)),
+            ("replicasets", &json!({}), &new_image, (0, 0)),
+        ] {
+            let status = json!({"replicas": 3, "currentNumberScheduled": 3, "updatedReplicas": 1});
+            let mut old = json!({"spec": {"replicas": 3, "template": "old"}, "status": status});
+            patch::merge(&mut old["spec"], spec);
+            let mut new = old.clone();
+            patch::merge(&mut new["spec"], change);
+            let found = AffectedPods::by_update(&ResourceId::new("apps", "v1", plural), &old, &new);
+            assert_eq!(found, AffectedPods { restarted, outdated }, "{plural} {spec} {change}");
+        }
+    }
+}
