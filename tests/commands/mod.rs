@@ -12,3 +12,4 @@ mod plan_findings;
 pub mod platforms;
 mod shipping;
 mod stale_crd;
+mod trouble;

@@ -3,14 +3,16 @@
 //! The command lists the objects, and asks the planner what an operator would do with each. The
 //! planner is the part of the operator that decides an object's next step. It reads the object's
 //! *record*: the annotation where the operator stores each handler's progress. What the record
-//! cannot tell is taken from the object's conditions and from the operator's Events.
+//! cannot tell is taken from the object's conditions, its children and the operator's Events.
 //!
 //! An object is *at rest* if no handler has work or an error, and there is no note about the
 //! object. Such an object is counted, but shown only if the user named it.
 
 mod adoptions;
+mod children;
 mod events;
 mod object;
+mod symptoms;
 mod text;
 
 use operator_core::json::raw::RawObject;
@@ -37,6 +39,8 @@ struct Inspection {
     waiting: usize,
     /// How many objects need a person's attention, or have a failing handler.
     in_trouble: usize,
+    /// The handled resources that the cluster does not serve, each with the reason.
+    not_inspected: Vec<String>,
     /// The objects that are shown.
     objects: Vec<InspectedObject>,
 }
@@ -63,8 +67,13 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
     let is_named = is_one_object(&resources);
     let events = events::list(context, context.namespaces().await?).await;
     let mut adoption_candidates = adoptions::candidates_by_controller(context).await?;
+    let mut symptoms_of_children = children::symptoms_by_parent(context).await?;
 
     let mut inspection = Inspection { shows_all: is_named, ..Inspection::default() };
+    if target.is_none() {
+        let unserved = context.unserved_among(context.handled_resources()).await?;
+        inspection.not_inspected = unserved.iter().map(ToString::to_string).collect();
+    }
     for resource in &resources {
         let Some(functions) = context.registry.find(&resource.id) else {
             continue;
@@ -79,6 +88,8 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
                 let parent = resource.parse(raw);
                 inspected.notes.extend(adoptions::notes(functions, &parent, &children));
             }
+            inspected
+                .add_symptoms(symptoms_of_children.remove(&*raw.meta("uid")).unwrap_or_default());
             inspection.add(inspected);
         });
         listed.await?;
@@ -92,6 +103,6 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
     Ok(Report {
         text: text::render(&inspection),
         json: json!(inspection),
-        needs_attention: inspection.in_trouble > 0,
+        needs_attention: inspection.in_trouble > 0 || !inspection.not_inspected.is_empty(),
     })
 }

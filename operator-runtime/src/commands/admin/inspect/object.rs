@@ -16,7 +16,10 @@ use operator_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::events::{Event, Events};
+use super::{
+    events::{Event, Events},
+    symptoms::{self, Symptom},
+};
 use crate::{
     clock,
     commands::admin::objects::kind_and_name,
@@ -53,6 +56,13 @@ pub(super) struct InspectedHandler {
 }
 
 impl InspectedObject {
+    pub(super) fn add_symptoms(&mut self, symptoms: impl IntoIterator<Item = Symptom>) {
+        for symptom in symptoms {
+            self.notes.extend(symptom.note);
+            self.in_trouble |= symptom.is_trouble;
+        }
+    }
+
     /// Whether there is nothing to do for the object, and nothing to say about it.
     pub(super) fn is_at_rest(&self) -> bool {
         self.notes.is_empty() && self.handlers.iter().all(InspectedHandler::is_at_rest)
@@ -109,10 +119,6 @@ pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -
         let annotation = rules.operator.paused();
         notes.push(format!("paused; to go on: kubectl annotate {name} {annotation}-"));
     }
-    if object.is_deleting() {
-        let finalizers: Vec<_> = object.finalizers().collect();
-        notes.push(format!("being deleted; it waits for {}", finalizers.join(", ")));
-    }
 
     let has_warning = notices.iter().any(|notice| notice.reason.severity() > Severity::Info);
     let has_failing_handler = handlers.iter().any(InspectedHandler::is_failing);
@@ -123,6 +129,9 @@ pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -
         handlers,
         in_trouble: has_warning || (has_failing_handler && !is_paused),
     };
+    inspected.add_symptoms(symptoms::deletion(&object, clock::now()));
+    inspected.add_symptoms(symptoms::false_conditions(rules, &object, &inspected.handlers));
+    inspected.add_symptoms(symptoms::warnings(&object, events, &inspected.handlers));
     // If the object is at rest, a later write has succeeded and the rejection no longer matters.
     if !inspected.is_at_rest()
         && let Some(event) = last_rejected_write(events, rules)

@@ -40,6 +40,9 @@ pub(super) fn render(inspection: &Inspection) -> String {
     text += &format!(
         "Objects: {total}. With something to do or to say: {waiting}. In trouble: {in_trouble}.\n"
     );
+    for resource in &inspection.not_inspected {
+        text += &format!("Not inspected: {resource}.\n");
+    }
     if *waiting > MAX_SHOWN {
         text +=
             &format!("Only the first {MAX_SHOWN} are shown; narrow it down with -n or a kind.\n");

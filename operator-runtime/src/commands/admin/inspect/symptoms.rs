@@ -1,0 +1,132 @@
+//! Finds what is wrong with an object, for `inspect`, where no handler's state shows it.
+//!
+//! A condition that several handlers share does not say which of them fails. A child that a rival
+//! keeps changing fails no handler. And a deletion may wait for somebody else's finalizer.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use k8s_openapi::jiff::Timestamp;
+use operator_core::{
+    object::Object,
+    planner::{Reason, Rules, State},
+    status::conditions,
+    time::{Time, rounded},
+};
+
+use super::{events::Event, object::InspectedHandler};
+
+/// A deletion that has taken this long counts as stuck. By then, the operator has cancelled any
+/// call that held the deletion up.
+const SLOW_DELETION: Duration = Duration::from_secs(600);
+
+/// The reasons of the Events that say that the operator's work keeps being undone.
+const CONTESTS: [&str; 4] = [
+    "FieldContested",
+    Reason::Contested.as_str(),
+    Reason::RecordContested.as_str(),
+    Reason::HandlersLooping.as_str(),
+];
+/// The reasons of the Events that say that a deletion waits for a person.
+const BLOCKED_DELETIONS: [&str; 2] = ["DeletionBlocked", Reason::FinalizerKept.as_str()];
+
+/// Something to say about an object.
+pub(super) struct Symptom {
+    /// `None` if the row of a handler says it already.
+    pub(super) note: Option<String>,
+    pub(super) is_trouble: bool,
+}
+
+/// A symptom for each condition that handlers name with `condition`, and that is `False`.
+pub(super) fn false_conditions(
+    rules: &Rules,
+    object: &Object,
+    handlers: &[InspectedHandler],
+) -> Vec<Symptom> {
+    let mut states_by_type: BTreeMap<&str, Vec<State>> = BTreeMap::new();
+    for inspected in handlers {
+        if inspected.state != State::Unmatched
+            && let Some(index) = rules.index_of(&inspected.handler)
+            && let Some(condition_type) = &rules.handlers[index].condition
+        {
+            states_by_type.entry(condition_type).or_default().push(inspected.state);
+        }
+    }
+
+    let mut symptoms = Vec::new();
+    for (condition_type, states) in states_by_type {
+        let Some(condition) = conditions::find(object.part("status"), condition_type) else {
+            continue;
+        };
+        if condition["status"] != "False" {
+            continue;
+        }
+        let reason = condition["reason"].as_str().unwrap_or_default();
+        let message = condition["message"].as_str().unwrap_or_default();
+        let only_waits =
+            State::of_condition(reason) == State::Waiting || states.contains(&State::Waiting);
+        let note = format!("{condition_type} is False ({reason}): {message}");
+        symptoms.push(Symptom {
+            note: if is_in_a_row(message, handlers) { None } else { Some(note) },
+            is_trouble: !only_waits && !object.is_paused_for(&rules.operator),
+        });
+    }
+    symptoms
+}
+
+/// A symptom for the newest Event of each reason that a person must act on.
+pub(super) fn warnings(
+    object: &Object,
+    events: &[Event],
+    handlers: &[InspectedHandler],
+) -> Vec<Symptom> {
+    let mut reasons = CONTESTS.to_vec();
+    if object.is_deleting() {
+        reasons.extend(BLOCKED_DELETIONS);
+    }
+    let mut symptoms = Vec::new();
+    for reason in reasons {
+        let Some(event) = events.iter().rfind(|event| event.reason == reason) else { continue };
+        // A handler's row has the message without the handler's key.
+        let in_row = handlers.iter().find_map(|handler| event.message_about(&handler.handler));
+        let is_shown = in_row.is_some_and(|message| is_in_a_row(message, handlers));
+        let note = format!("warned at {}: {}", event.time(), event.message);
+        symptoms.push(Symptom { note: if is_shown { None } else { Some(note) }, is_trouble: true });
+    }
+    symptoms
+}
+
+fn is_in_a_row(message: &str, handlers: &[InspectedHandler]) -> bool {
+    let mut errors = handlers.iter().filter_map(|handler| handler.last_error.as_deref());
+    errors.any(|error| error.contains(message))
+}
+
+/// `None` if the object is not being deleted.
+pub(super) fn deletion(object: &Object, now: Time) -> Option<Symptom> {
+    let timestamp: Timestamp = object.meta("deletionTimestamp").as_str()?.parse().ok()?;
+    let age = now.since(Time(timestamp.as_millisecond().try_into().unwrap_or(0)));
+    let finalizers = object.finalizers().collect::<Vec<_>>().join(", ");
+    // A pod that is stopping has no finalizer.
+    let awaited = if finalizers.is_empty() { "its node" } else { &finalizers };
+    let is_trouble = age >= SLOW_DELETION;
+    let duration = if is_trouble { format!(" for {}", rounded(age)) } else { String::new() };
+    let note = format!("being deleted{duration}; it waits for {awaited}");
+    Some(Symptom { note: Some(note), is_trouble })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_deletion_is_stuck_after_ten_minutes() {
+        let began = Time(1_800_000_000_000);
+        let metadata = json!({"deletionTimestamp": began.to_string(), "finalizers": ["a.io/b"]});
+        let object = Object::from(json!({"metadata": metadata}));
+        assert!(!deletion(&object, began + Duration::from_secs(599)).unwrap().is_trouble);
+        let stuck = deletion(&object, began + Duration::from_secs(600)).unwrap();
+        assert_eq!(stuck.note.unwrap(), "being deleted for 10m; it waits for a.io/b");
+        assert!(stuck.is_trouble);
+    }
+}
