@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use operator_tests::*;
 
+use super::platforms::allow_what_rbac_prints;
 use crate::{fixture, fixture_in, outcome};
 
 fn printed(modules: &str, arguments: &[&str]) -> (Vec<Value>, String) {
@@ -163,4 +164,19 @@ async fn doctor_names_a_missing_login_and_a_missing_crd_with_their_fixes() {
         "the generated ServiceAccount is test-example-com"
     );
     assert_eq!(outcome(fixture_in(&harness, "plain").arg("doctor")).0, 0);
+}
+
+#[tokio::test]
+async fn a_record_on_role_bindings_needs_bind() {
+    let harness = harness!();
+    assert_says!(printed("auditing", &["rbac"]).1, "rolebindings", "#[rbac(ClusterRole, bind");
+    allow_what_rbac_prints(&harness, "auditing").await;
+    let (code, said) = outcome(fixture_in(&harness, "auditing").arg("doctor"));
+    assert_says!(said, "FAILED", "bind clusterroles", "#[rbac(ClusterRole, bind");
+    assert_eq!(code, 3);
+
+    const DECLARED: &str = "auditing,binding";
+    assert_eq!(printed(DECLARED, &["rbac"]).1, "");
+    allow_what_rbac_prints(&harness, DECLARED).await;
+    assert_eq!(outcome(fixture_in(&harness, DECLARED).arg("doctor")).0, 0);
 }

@@ -69,7 +69,7 @@ pub(super) fn for_operator(config: &Config, registry: &Registry) -> Result<Opera
             None => roles.cluster_wide(rules),
         });
     }
-    Ok(OperatorAccess { manifests, warnings: permissions.warnings.into_iter().collect() })
+    Ok(OperatorAccess { manifests, warnings: permissions.into_warnings() })
 }
 
 /// Builds roles that are bound to the operator's ServiceAccount.

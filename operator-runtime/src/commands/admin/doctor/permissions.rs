@@ -55,6 +55,13 @@ pub(super) async fn check_all(
         }
     });
     let mut checks: Vec<_> = reviews.buffered(CONCURRENT_REVIEWS).collect().await;
+    for (permission, advice) in &permissions.undeclared {
+        checks.push(match is_allowed(&context.api, options.user, permission).await {
+            Ok(true) => Check::warning(permission, format!("`rbac` does not grant it: {advice}")),
+            Ok(false) => Check::failed(permission, format!("{user} may not"), advice),
+            Err(failure) => Check::failed(permission, format!("cannot ask: {failure}"), advice),
+        });
+    }
     for warning in &permissions.warnings {
         checks.push(Check::warning("permissions", warning));
     }

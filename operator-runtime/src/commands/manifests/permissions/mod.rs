@@ -7,6 +7,7 @@
 //! A *child* is an object that a handler makes for its own object, the *parent*. A *dispensable*
 //! permission is granted like any other, but `doctor` only warns if it is missing.
 
+mod escalation;
 mod set;
 mod shape;
 mod webhooks;
@@ -59,13 +60,13 @@ pub(crate) fn needed(
     collector.grant_for_references();
     collector.grant_declared();
     collector.warn_of_undeclared_clients();
-    collector.warn_of_roles_as_children();
     collector.grant_for_subresource_parents();
     collector.grant_for_events();
     collector.grant_for_leases(own_namespace);
     collector.grant_for_installing_crds();
 
     let mut permissions = collector.permissions;
+    escalation::check(&mut permissions, registry, namespaces);
     webhooks::add(&mut permissions, &config.webhooks, registry, own_namespace)?;
     Ok(permissions)
 }
@@ -236,30 +237,6 @@ impl Collector<'_> {
                 self.permissions.warnings.insert(format!(
                     "`{function}` ({file}) takes `Client` and declares nothing, so its requests \
                      may be refused; add `#[rbac(Pod, get, list)]` or the like"
-                ));
-            }
-        }
-    }
-
-    /// Warns if the operator creates roles or bindings as children. Kubernetes lets nobody hand out
-    /// a permission that they lack themselves, unless they have the verb `bind` or `escalate`.
-    fn warn_of_roles_as_children(&mut self) {
-        for spec in self.registry.specs() {
-            if !spec.is_child_kind() || spec.id.group != "rbac.authorization.k8s.io" {
-                continue;
-            }
-            let plural = spec.id.plural.as_str();
-            let (verb, role) = match plural {
-                "rolebindings" | "clusterrolebindings" => ("bind", "ClusterRole"),
-                "roles" => ("escalate", "Role"),
-                _ => ("escalate", "ClusterRole"),
-            };
-            let has_verb = self.permissions.needed.keys().any(|known| known.verb == verb);
-            if !has_verb {
-                self.permissions.warnings.insert(format!(
-                    "{plural} are children, which is refused unless the operator has every \
-                     permission of that role; add `#[rbac({role}, {verb}, names = \
-                     [\"the-role\"])]` or the like"
                 ));
             }
         }

@@ -15,6 +15,9 @@ pub(crate) struct Permissions {
     /// The resources, as group and resource, that the operator can work without. If a permission
     /// for such a resource is missing, `doctor` only warns.
     pub(crate) dispensable: BTreeSet<(String, String)>,
+    /// The permissions that the operator needs and that only the user can declare, each with advice
+    /// on how. `rbac` does not grant them, and `doctor` fails without them.
+    pub(crate) undeclared: BTreeMap<Permission, String>,
     /// What could not be worked out, and the user must check.
     pub(crate) warnings: BTreeSet<String>,
 }
@@ -52,6 +55,12 @@ impl<'a> Target<'a> {
 }
 
 impl Permissions {
+    /// All that the user must see to, each once.
+    pub(crate) fn into_warnings(mut self) -> Vec<String> {
+        self.warnings.extend(self.undeclared.into_values());
+        self.warnings.into_iter().collect()
+    }
+
     /// Adds a permission for each verb, unless the set already covers it. A new permission replaces
     /// the narrower permissions that it covers.
     pub(super) fn add(&mut self, target: Target<'_>, verbs: &[&str], why: &str) {
