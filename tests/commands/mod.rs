@@ -4,6 +4,7 @@ mod command_line;
 mod diagnosis;
 mod freeing;
 pub mod generated_files;
+mod large_chart;
 mod migrate;
 mod observability;
 mod permissions;

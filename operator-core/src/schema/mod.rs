@@ -6,11 +6,13 @@
 //!   ready.
 //! - [`partial`] fills the gaps in an incomplete object, so that it can be converted.
 
+mod descriptions;
 mod exact;
 mod kstatus;
 pub mod partial;
 
 pub use self::{
+    descriptions::{has_descriptions, remove_descriptions},
     exact::make_exact,
     kstatus::{add_kstatus, has_kstatus_default},
 };

@@ -84,7 +84,15 @@ impl Subcommand {
             Self::Manifests => deployment_arguments(folder(
                 "Write a file for each object here, and a kustomization",
             )),
-            Self::Chart => deployment_arguments(folder("The chart's folder").required(true)),
+            Self::Chart => {
+                let mut arguments =
+                    deployment_arguments(folder("The chart's folder").required(true));
+                arguments.push(switch(
+                    "no-descriptions",
+                    "Leave the descriptions out of the CRDs, if they are too large for Helm",
+                ));
+                arguments
+            }
             Self::Doctor => vec![
                 option("as", "Check this user's permissions instead of your own")
                     .value_name("USER"),

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     Error,
-    commands::manifests::{self, CERT_DIR, Files, Installation, Rollout},
+    commands::manifests::{self, CERT_DIR, Files, Installation, Rollout, chart::Descriptions},
     config::{
         Config, versions_by_name,
         webhooks::{self, WebhookMode},
@@ -91,7 +91,13 @@ pub(super) fn chart(
     let registry = Registry::new(&config)?;
     let writer = format!("`chart` of {}", config.name);
     let version = crate_version().unwrap_or("0.0.0");
-    let (files, warnings) = manifests::chart::files(config, &registry, &rollout, version)?;
+    let descriptions = if arguments.is_set("no-descriptions") {
+        Descriptions::Removed
+    } else {
+        Descriptions::Kept
+    };
+    let (files, warnings) =
+        manifests::chart::files(config, &registry, &rollout, version, descriptions)?;
     warn(&warnings);
     write_folder(arguments, writer, Leftovers::Remove, &files)
 }

@@ -11,6 +11,7 @@ use operator_core::{
     object::Object,
     plan::{CrdChange, Misfit, misfits},
     resource::{CRDS, ResourceId},
+    schema::{has_descriptions, remove_descriptions},
 };
 use serde_json::Value;
 
@@ -35,10 +36,14 @@ pub(super) async fn compare(
     if context.config.crds.is_empty() {
         return Ok(());
     }
-    for crd in manifests::crds(&context.config)? {
+    for mut crd in manifests::crds(&context.config)? {
         let subject = Subject::named(crd.name.clone());
         match context.api.get_optional(&format!("{CRDS}/{}", crd.name)).await {
             Ok(Some(installed)) => {
+                // The CRD is from `chart --no-descriptions`, and the next one will be too.
+                if !has_descriptions(&installed) {
+                    remove_descriptions(&mut crd.value);
+                }
                 let difference = CrdChange::between(&installed, &crd.value);
                 if !difference.fields.is_empty() {
                     add_difference(difference, &subject, findings);

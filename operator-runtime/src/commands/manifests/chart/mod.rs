@@ -8,27 +8,38 @@
 //! as a ClusterRole instead of Roles. So the objects are generated once for each case, and each
 //! template chooses between its two variants by the value `watchNamespaces`.
 
+mod size;
 mod slots;
 mod template;
 mod values;
 
 use std::collections::BTreeMap;
 
+use operator_core::schema::remove_descriptions;
 use serde_json::{Value, json};
 
 use self::{
     template::{RELEASE_NAMESPACE, SLOT_PREFIX, WATCHED_NAMESPACE},
     values::Scope,
 };
-use super::{Files, Installation, Rollout, installation::Purpose, yaml};
+use super::{Files, Installation, Rollout, installation::Purpose, manifest::CRD_KIND, yaml};
 use crate::{Error, config::Config, registry::Registry};
 
-/// The chart's files, and the warnings about its permissions. `version` is the operator's version.
+/// What becomes of the descriptions in the chart's CRDs.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Descriptions {
+    Kept,
+    Removed,
+}
+
+/// The chart's files, and the warnings about its permissions and its size. `version` is the
+/// operator's version.
 pub(crate) fn files(
     mut config: Config,
     registry: &Registry,
     given_rollout: &Rollout,
     version: &str,
+    descriptions: Descriptions,
 ) -> Result<(Files, Vec<String>), Error> {
     check_no_reserved_words(&Installation::new(&config, registry, given_rollout)?)?;
 
@@ -48,16 +59,25 @@ pub(crate) fn files(
         config.namespaces.names.clear();
     }
     // If the chart's user cannot choose the namespaces, the two installations are the same.
-    let for_all = Installation::new(&config, registry, &rollout)?;
+    let mut for_all = Installation::new(&config, registry, &rollout)?;
     if user_chooses_namespaces {
         config.namespaces.names = vec![WATCHED_NAMESPACE.into()];
     }
-    let for_listed = Installation::new(&config, registry, &rollout)?;
+    let mut for_listed = Installation::new(&config, registry, &rollout)?;
+    if descriptions == Descriptions::Removed {
+        for (_, manifest) in for_all.manifests.iter_mut().chain(&mut for_listed.manifests) {
+            if manifest.kind == CRD_KIND {
+                remove_descriptions(&mut manifest.json);
+            }
+        }
+    }
 
     let mut files = templates(&for_all, &for_listed)?;
     files.insert("Chart.yaml".into(), chart_yaml(registry, version)?);
     files.extend(values::files(&config, given_rollout, &scope)?);
-    Ok((files, for_listed.warnings))
+    let mut warnings = for_listed.warnings;
+    warnings.extend(size::warning(&files, &for_all, descriptions)?);
+    Ok((files, warnings))
 }
 
 /// Fails if the user's own text contains one of our placeholders, since it would be replaced too.
