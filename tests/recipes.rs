@@ -254,15 +254,24 @@ mod job {
 
 mod version {
     include!("recipes/version.rs");
+    use operator_tests::ClusterExt;
+
     use super::*;
 
     #[tokio::test]
-    async fn an_object_can_be_read_in_both() -> Result<()> {
+    async fn an_object_can_be_read_and_edited_in_both_and_keeps_its_status() -> Result<()> {
         let builder = Harness::builder().own_control_plane();
         let harness = builder.start(|| operator().module(module_path!())).await?;
         harness.apply(&object("Rod", json!({"meters": 3}))).await?;
         assert_eq!(harness.get::<v2::Rod>("a").await?.spec.length, 3);
         assert_eq!(harness.get::<v1::Rod>("a").await?.spec.meters, 3);
+
+        let status = json!({"serial": "s1"});
+        let new = harness.at("/apis/example.com/v2/namespaces/NS/rods");
+        new.patch("a/status", json!({"status": status})).await?;
+        let old = harness.at("/apis/example.com/v1/namespaces/NS/rods");
+        assert_eq!(old.patch("a", json!({"spec": {"meters": 4}})).await?["status"], status);
+        assert_eq!(new.get("a").await?.unwrap()["status"], status);
         Ok(())
     }
 }

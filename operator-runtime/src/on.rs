@@ -331,7 +331,8 @@ pub use operator_macros::mutate;
 /// Converts one version of a custom resource to another, as a conversion webhook.
 ///
 /// The function need not be async. Each version needs a chain of functions to the stored version
-/// and a chain back. The metadata is copied for you, but the function must convert the status.
+/// and a chain back. The metadata is copied for you. If the function returns no status, so are the
+/// status fields that both versions have.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;

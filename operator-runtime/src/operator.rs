@@ -7,6 +7,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use kube::{Client, CustomResourceExt};
 use operator_core::{client::auth::Environment, object::kopf::Kopf, resource::ResourceId};
+use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -59,7 +60,7 @@ impl Operator {
     ///
     /// Several versions of one kind become one CRD, and the API server stores the version that
     /// was added first.
-    pub fn crd<K: CustomResourceExt + 'static>(mut self) -> Self {
+    pub fn crd<K: CustomResourceExt + DeserializeOwned + 'static>(mut self) -> Self {
         self.config.crds.push(CrdSource::of::<K>());
         self
     }

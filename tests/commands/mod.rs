@@ -1,6 +1,7 @@
 //! An operator's binary: its commands, its flags, and what it prints and serves.
 
 mod command_line;
+mod crd_changes;
 mod diagnosis;
 mod freeing;
 pub mod generated_files;

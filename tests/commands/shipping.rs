@@ -76,8 +76,8 @@ fn uninstall(harness: &Harness, modules: &str) {
 }
 
 async fn a_release_goes_through_its_life(package: &str) {
-    let (plane, folder) =
-        (Arc::new(ControlPlane::start().await.unwrap()), tempfile::tempdir().unwrap());
+    let plane = Arc::new(ControlPlane::builder().garbage_collection().start().await.unwrap());
+    let folder = tempfile::tempdir().unwrap();
     let (harness, chart, (flags, port)) =
         (harness!(plane.clone()), folder.path().join("chart"), addresses());
     let flags = [&*flags[0], &flags[1]];
@@ -136,13 +136,12 @@ async fn a_release_goes_through_its_life(package: &str) {
             .count(),
         2
     );
-    until_refused(&harness, "failed calling webhook").await;
-    uninstall(&harness, "shipped");
     until("an edit", async || {
         harness.at(BOXES).patch("before", json!({"spec": {"size": 2}})).await.ok()
     })
     .await
     .unwrap();
+    uninstall(&harness, "shipped");
     harness.at(BOXES).delete("before").await.unwrap();
     harness.at(BOXES).until_gone("before").await.unwrap();
 }
@@ -237,6 +236,31 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
         .unwrap();
     rods.delete("a").await.unwrap();
     rods.until_gone("a").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_release_without_webhooks_removes_their_configuration_though_nothing_is_pruned() {
+    let harness = harness!(Arc::new(ControlPlane::start().await.unwrap()));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let deploy = async |release: BeamRelease| {
+        let mut manifests = release.command(BINARY);
+        manifests.env_remove("OPERATOR_HEALTH_ADDR").args(["manifests", "--image=op:1"]);
+        manifests.args(["--own-namespace", harness.namespace()]).args(addresses().0);
+        std::fs::write(&file, succeed(&mut manifests)).unwrap();
+        harness.kubectl(&["apply", "--server-side", "-f", file.path().to_str().unwrap()]);
+        let mut deployment = deployment(&harness).await;
+        deployment["spec"]["template"]["spec"]["containers"][0]["env"] =
+            json!(release.variables().map(|(name, value)| json!({"name": name, "value": value})));
+        SandboxedPod::start(&harness, &deployment, BINARY, &[]).await
+    };
+    let old = deploy(BeamRelease::WITH_WEBHOOK).await;
+    harness.at(VALIDATING).until(OPERATOR, Value::is_object).await.unwrap();
+    old.terminate().await;
+    harness.kubectl(&["delete", "secret", "first-token"]);
+
+    let new = deploy(BeamRelease::FIRST).await;
+    harness.at(VALIDATING).until_gone(OPERATOR).await.unwrap();
+    assert_eq!(new.program.complaints(), [""; 0]);
 }
 
 /// What cert-manager would put into the Secret.

@@ -5,8 +5,14 @@ mod v1 {
 
     #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
     #[kube(group = "example.com", version = "v1", kind = "Rod", namespaced)]
+    #[kube(status = "RodStatus")]
     pub struct RodSpec {
         pub meters: u32,
+    }
+
+    #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    pub struct RodStatus {
+        pub serial: String,
     }
 }
 
@@ -15,8 +21,14 @@ mod v2 {
 
     #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
     #[kube(group = "example.com", version = "v2", kind = "Rod", namespaced)]
+    #[kube(status = "RodStatus")]
     pub struct RodSpec {
         pub length: u32,
+    }
+
+    #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    pub struct RodStatus {
+        pub serial: String,
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the end-to-end tests share.
 
+mod beams;
 mod docs;
 mod harness;
 mod history;
@@ -20,6 +21,7 @@ pub use std::{
     time::{Duration, Instant},
 };
 
+pub use beams::BeamRelease;
 pub use harness::{ClusterExt, OperatorExt, WidgetsExt, prepare_harness};
 pub use history::History;
 pub use journal::Journal;

@@ -1,6 +1,12 @@
 //! `cargo xtask crds`: keeps examples/crds in step with the examples' types.
 
-use std::{collections::BTreeMap, ffi::OsString, fs, path::Path, process::Command};
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,11 +17,16 @@ type Files = BTreeMap<OsString, Vec<u8>>;
 
 /// Writes the files that have changed, and removes those that no example generates any more. With
 /// `check`, such a stale file is an error and is left as it is.
-pub fn run(check: bool) -> Result<()> {
+pub fn run(check: bool, allow_breaking: bool) -> Result<()> {
     let folder = cargo::root().join("examples/crds");
     fs::create_dir_all(&folder)?;
-    let wanted = generate()?;
+    let examples = cargo::build_examples()?;
     let present = yaml_files(&folder)?;
+    if !allow_breaking {
+        generate(&examples, &present)?;
+    }
+    // Only an empty folder shows which files the examples still generate.
+    let wanted = generate(&examples, &Files::new())?;
 
     let changed = wanted.keys().filter(|name| wanted.get(*name) != present.get(*name));
     let left_over = present.keys().filter(|name| !wanted.contains_key(*name));
@@ -37,12 +48,17 @@ pub fn run(check: bool) -> Result<()> {
     Ok(())
 }
 
-/// Has each example write its CRDs to a scratch folder, and returns those files.
-fn generate() -> Result<Files> {
+/// Has each example write its CRDs to a scratch folder, and returns those files. The folder begins
+/// with the files in `committed`, so that an example refuses a breaking change of those.
+fn generate(examples: &BTreeMap<String, PathBuf>, committed: &Files) -> Result<Files> {
     let scratch = cargo::target().join("crds");
     // The folder does not exist on the first run.
     let _ = fs::remove_dir_all(&scratch);
-    for (name, executable) in cargo::build_examples()? {
+    fs::create_dir_all(&scratch)?;
+    for (name, yaml) in committed {
+        fs::write(scratch.join(name), yaml)?;
+    }
+    for (name, executable) in examples {
         let output = Command::new(executable).args(["crds", "--dir"]).arg(&scratch).output();
         let output = output.with_context(|| format!("cannot run the example {name}"))?;
         let stderr = String::from_utf8_lossy(&output.stderr);

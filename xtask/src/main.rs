@@ -47,7 +47,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test { suite, arguments } => suite::run(suite, &arguments),
         Task::Soak(arguments) => soak(&arguments),
         Task::Bench(arguments) => bench(&arguments),
-        Task::Crds { check } => crds::run(check),
+        Task::Crds { check, allow_breaking } => crds::run(check, allow_breaking),
         Task::Api { check } => api::run(check),
         Task::Layers => layers::run(),
         Task::LintPython => python::lint(),

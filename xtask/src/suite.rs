@@ -17,15 +17,15 @@ pub enum Suite {
     Unit,
     /// The tests that run operators against a control plane.
     EndToEnd,
-    /// The end-to-end tests that take minutes: thousands of objects, and each example with each
-    /// fault.
+    /// The end-to-end tests that take minutes: thousands of objects, an operator's releases with
+    /// Helm, and each example with each fault.
     Long,
     /// The tests that build users' crates: the template, the packages and the compile errors.
     Packaging,
 }
 
 const END_TO_END_TARGET: &str = "behaviour";
-const LONG_TARGETS: [&str; 2] = ["scale", "examples"];
+const LONG_TARGETS: [&str; 3] = ["scale", "life_cycle", "examples"];
 const PACKAGING_TARGET: &str = "builds";
 
 impl FromStr for Suite {

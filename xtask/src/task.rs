@@ -21,7 +21,9 @@ Usage: cargo xtask <TASK>
                      Without --suite, it runs the unit tests and the end-to-end tests
   soak --seed N      Run three replicas under random edits and faults; `soak --help` has more
   bench              Measure this SDK beside kube-rs and kopf; `bench --help` has more
-  crds [--check]     Write the examples' CRDs to examples/crds; --check fails if they are stale
+  crds [--check | --allow-breaking]
+                     Write the examples' CRDs to examples/crds; --check fails if they are stale
+                     A change that can cost stored data is refused without --allow-breaking
   api [--check]      Write the public surface to public-api.txt; --check fails if it has changed
   layers             Check the layers, that no imports form a circle, and that core does no I/O
   lint-python        Lint and type-check the Python operators of the tests and the benchmark";
@@ -32,7 +34,7 @@ pub enum Task {
     Test { suite: Option<Suite>, arguments: Vec<OsString> },
     Soak(Vec<OsString>),
     Bench(Vec<OsString>),
-    Crds { check: bool },
+    Crds { check: bool, allow_breaking: bool },
     Api { check: bool },
     Layers,
     LintPython,
@@ -56,7 +58,12 @@ impl Task {
             _ if asks_for_help || name == "help" => Self::Help,
             "new" => Self::New(parse_new(Parser::from_args(rest))?),
             "demo" => Self::Demo { keep: parse_only_flag(&rest, "--keep")? },
-            "crds" => Self::Crds { check: parse_only_flag(&rest, "--check")? },
+            "crds" if rest == ["--allow-breaking"] => {
+                Self::Crds { check: false, allow_breaking: true }
+            }
+            "crds" => {
+                Self::Crds { check: parse_only_flag(&rest, "--check")?, allow_breaking: false }
+            }
             "api" => Self::Api { check: parse_only_flag(&rest, "--check")? },
             "layers" | "lint-python" if !rest.is_empty() => {
                 return Err(format!("{name} takes no arguments").into());

@@ -4,9 +4,12 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
-use crate::json::patch;
+use crate::{
+    json::patch,
+    plan::{Misfit, misfits},
+};
 
 /// Finds the shortest way from the version `from` to the version `to`.
 ///
@@ -50,6 +53,24 @@ pub fn finish_conversion(original: &Value, converted: &mut Value) {
     if let Value::Object(members) = converted {
         members.insert("metadata".into(), metadata);
     }
+}
+
+/// The members of the status of `original` that an object of another version can have too. `schema`
+/// is that version's. The server prunes what the other version lacks inside such a member.
+pub fn shared_status(original: &Value, schema: &Value) -> Map<String, Value> {
+    let mut shared = Map::new();
+    let Some(status_schema) = schema["properties"].get("status") else { return shared };
+    for (name, value) in patch::members(&original["status"]) {
+        // A status that names no fields is a map, or free-form JSON.
+        let is_named = status_schema.get("properties").is_none_or(|it| it.get(name).is_some());
+        let found = misfits(schema, &json!({"status": {name: value}}));
+        let would_not_decode =
+            found.iter().any(|misfit| matches!(misfit, Misfit::Invalid(_, "type" | "enum")));
+        if is_named && !would_not_decode && !value.is_null() {
+            shared.insert(name.clone(), value.clone());
+        }
+    }
+    shared
 }
 
 /// The `original` metadata, with the labels and annotations that the function has `returned`.
@@ -98,9 +119,17 @@ fn collect_null_keys<'a>(value: &'a Value, found: &mut HashSet<&'a str>) {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
+
+    #[test]
+    fn a_member_of_the_status_is_shared_if_the_other_version_has_it_with_the_same_type() {
+        let text = json!({"type": "string"});
+        let members = json!({"id": text, "size": text, "disk": {"properties": {"size": text}}});
+        let schema = json!({"properties": {"status": {"properties": members, "required": ["x"]}}});
+        let original = json!({"status": {"id": "a", "size": 1, "disk": {"size": 1}, "gone": 1}});
+        assert_eq!(json!(shared_status(&original, &schema)), json!({"id": "a"}));
+        assert!(shared_status(&original, &json!({})).is_empty());
+    }
 
     #[test]
     fn a_conversion_keeps_metadata_and_the_nulls_that_a_user_wrote() {

@@ -3,14 +3,18 @@
 //!
 //! This file is about admission: which updates are allowed without calling a handler, whether a
 //! request passes a handler's `field`, and what a request changes. Conversion is in
-//! `conversion.rs`.
+//! `conversion.rs` and `ca_bundle.rs`.
 
+mod ca_bundle;
 mod conversion;
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-pub use self::conversion::{chain, finish_conversion};
+pub use self::{
+    ca_bundle::disown_ca_bundle,
+    conversion::{chain, finish_conversion, shared_status},
+};
 use crate::{
     json::{digest::DigestKey, patch},
     name::OperatorName,

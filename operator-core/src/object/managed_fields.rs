@@ -19,6 +19,7 @@ use crate::{
     json::{
         leaves::{for_each_leaf, value_at},
         patch,
+        raw::RawObject,
     },
     syntax::path::FieldPath,
 };
@@ -39,6 +40,12 @@ pub fn other_versions(object: &Value) -> Vec<&str> {
     versions.sort_unstable();
     versions.dedup();
     versions
+}
+
+/// The API versions, such as `v1`, that the entries of a listed object name.
+pub fn versions_named_by(object: &RawObject<'_>) -> Vec<String> {
+    let entries = object.meta_json("managedFields").and_then(crate::json::parse);
+    entries.iter().flat_map(patch::items).map(|entry| version(entry).to_owned()).collect()
 }
 
 /// Whether this may be only part of an object. In the course of a server-side apply, the API server

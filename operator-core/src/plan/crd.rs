@@ -1,12 +1,16 @@
 //! Compares the CRD that is installed with the CRD that this release of the operator would install,
-//! for the command `plan` to print.
+//! for the command `plan` to print. `crds --dir` compares with the committed CRD in the same way.
 //!
 //! Only what the CRD's users would notice is compared: its versions with their schemas, its names
 //! and its scope.
 
 use serde_json::Value;
 
-use super::changes::{FieldChange, changes};
+use super::{
+    breaking::possible_misfits,
+    changes::{FieldChange, changes},
+    misfits::Misfit,
+};
 use crate::{
     json::patch,
     redact::{Scrubber, Secrecy},
@@ -40,6 +44,30 @@ impl CrdChange {
         Self { fields, refusals: refusals(installed, wanted) }
     }
 
+    /// The changes from `earlier` to `wanted` that could lose or invalidate stored data, whatever
+    /// objects there are. Each names its version and its field.
+    pub fn breaking(earlier: &Value, wanted: &Value) -> Vec<String> {
+        let mut found = refusals(earlier, wanted);
+        if earlier["spec"]["names"]["kind"] != wanted["spec"]["names"]["kind"] {
+            found.push("its kind cannot change".into());
+        }
+        for (name, version) in versions(earlier) {
+            let Some(schema) = Self::schema(wanted, name) else {
+                if version["storage"] == true {
+                    found.push(format!(
+                        "{name} is dropped, and objects are stored in it; first release both \
+                         versions, and run `migrate`"
+                    ));
+                }
+                continue;
+            };
+            for misfit in possible_misfits(&version["schema"]["openAPIV3Schema"], schema) {
+                found.push(format!("{name}: {}", describe(&misfit)));
+            }
+        }
+        found
+    }
+
     /// The schema of one version of a CRD; `None` if the CRD has no such version.
     pub fn schema<'a>(crd: &'a Value, version: &str) -> Option<&'a Value> {
         let (_, version) = versions(crd).find(|(name, _)| *name == version)?;
@@ -53,6 +81,21 @@ impl CrdChange {
             let mut keys = field.path.split(['.', '[', ']', '"']);
             field.new.is_some() && keys.any(|key| UNCHECKED_KEYWORDS.contains(&key))
         })
+    }
+}
+
+fn describe(misfit: &Misfit) -> String {
+    match misfit {
+        Misfit::Lost(path) => {
+            format!("{path} is dropped; if it was renamed, keep the old name as a serde `alias`")
+        }
+        Misfit::Invalid(path, "required") => {
+            format!("{path} is newly required; make it an `Option`, or give it a default")
+        }
+        Misfit::Invalid(path, keyword) => {
+            let place = if path.is_empty() { "the object" } else { path };
+            format!("{place} accepts less than before, by its `{keyword}`")
+        }
     }
 }
 

@@ -10,6 +10,7 @@
 //! - How would a CRD change? See [`CrdChange`].
 //! - What would the new CRD drop or refuse in a stored object? See [`misfits()`].
 
+mod breaking;
 mod changes;
 mod checksums;
 mod crd;
@@ -20,6 +21,7 @@ mod request;
 mod successor;
 
 pub use self::{
+    breaking::{lost_values, possible_misfits},
     changes::{FieldChange, bookkeeping_changes, changes, set_changes, without_bookkeeping},
     checksums::without_checksums,
     crd::CrdChange,

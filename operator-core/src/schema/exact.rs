@@ -48,6 +48,10 @@ pub fn make_exact(root: &mut Value) {
     // and the first write may be a lone condition.
     if let Some(Value::Object(status)) = fields.get_mut("status") {
         status.retain(|keyword, _| !REQUIRING_KEYWORDS.contains(&keyword.as_str()));
+        // A required field that has aliases is an `anyOf` of its names.
+        if let Some(Value::Array(rules)) = status.get_mut("allOf") {
+            rules.retain(|rule| rule.get("anyOf").is_none());
+        }
     }
 }
 

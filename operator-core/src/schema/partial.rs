@@ -41,8 +41,10 @@ fn completed_map(present: &Map<String, Value>, schema: &Value, seed: u16) -> Map
     for (name, value) in present {
         fields.insert(name.clone(), completed(value, field_schema(schema, name), seed));
     }
-    let variant = choose_variant(present, schema, seed).unwrap_or(&Value::Null);
-    for name in required_fields(schema).chain(required_fields(variant)) {
+    // A required field that has aliases is a choice between its names, in an `allOf`.
+    let choices = std::iter::once(schema).chain(patch::items(&schema["allOf"]));
+    let variants = choices.filter_map(|choice| choose_variant(present, choice, seed));
+    for name in required_fields(schema).chain(variants.flat_map(required_fields)) {
         fields.entry(name).or_insert_with(|| placeholder(field_schema(schema, name), seed));
     }
     fields

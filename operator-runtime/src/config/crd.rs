@@ -9,7 +9,12 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSONSchemaProps,
 };
 use kube::{CustomResourceExt, core::ApiResource};
-use operator_core::{resource::ResourceId, schema::make_exact, syntax::path::FieldPath};
+use operator_core::{
+    resource::ResourceId,
+    schema::{Probed, add_aliases, make_exact},
+    syntax::path::FieldPath,
+};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{schema, structural};
@@ -30,10 +35,12 @@ pub(crate) struct CrdSource {
     pub(crate) id: ResourceId,
     /// Makes a CRD with only this version. It may panic.
     derive: fn() -> CustomResourceDefinition,
+    /// Tells the aliases of the type's fields, which the derived CRD lacks.
+    probed: Probed,
 }
 
 impl CrdSource {
-    pub(crate) fn of<K: CustomResourceExt + 'static>() -> Self {
+    pub(crate) fn of<K: CustomResourceExt + DeserializeOwned + 'static>() -> Self {
         let ApiResource { group, version, plural, kind, .. } = K::api_resource();
         Self {
             type_name: short_name::<K>(),
@@ -41,6 +48,7 @@ impl CrdSource {
             kind,
             id: ResourceId::new(&group, &version, &plural),
             derive: K::crd,
+            probed: Probed::of::<K>(),
         }
     }
 
@@ -51,13 +59,21 @@ impl CrdSource {
         for version in &mut definition.spec.versions {
             let Some(validation) = &mut version.schema else { continue };
             let Some(derived) = &validation.open_api_v3_schema else { continue };
-            let mut schema = json!(derived);
+            let mut schema = self.with_aliases(derived);
             make_exact(&mut schema);
             structural::check(&schema).map_err(|why| self.refuse(why))?;
             let corrected = serde_json::from_value(schema).map_err(|why| self.refuse(why))?;
             validation.open_api_v3_schema = Some(corrected);
         }
         Ok(definition)
+    }
+
+    fn with_aliases(&self, derived: &JSONSchemaProps) -> Value {
+        let mut schema = json!(derived);
+        // A hand-written `Deserialize` may panic at the probe's errors. The aliases that have been
+        // found until then stay.
+        let _ = panic::catch(|| add_aliases(&mut schema, self.probed));
+        schema
     }
 
     /// The error for a type from which no valid CRD can be made.
@@ -77,10 +93,16 @@ impl CrdSource {
         Some(format!("the schema of `{}` {why}", self.type_name))
     }
 
-    /// The schema as kube derives it, without our corrections.
+    /// The other paths under which an object can have `field`, because of `#[serde(alias)]`.
+    pub(crate) fn other_names(&self, field: &FieldPath) -> Vec<FieldPath> {
+        let Some(schema) = self.derived_schema() else { return Vec::new() };
+        schema::other_names(&schema, field.keys())
+    }
+
+    /// The schema as kube derives it, with the aliases but without our corrections.
     pub(crate) fn derived_schema(&self) -> Option<Value> {
         let definition = panic::catch(self.derive).ok()?;
-        Some(json!(first_schema(&definition)?))
+        Some(self.with_aliases(first_schema(&definition)?))
     }
 
     /// Whether the type's own status has a list of conditions, which a handler could return.
@@ -91,8 +113,9 @@ impl CrdSource {
         })
     }
 
-    /// The status's schema, if the status contains an enum. The planner then needs the schema, so
-    /// that merging a result into the status does not mix the fields of two variants.
+    /// The status's schema, if the status contains an enum or an alias. The planner then needs the
+    /// schema, so that merging a result into the status does not mix the fields of two variants, or
+    /// two names of one field.
     pub(crate) fn status_with_enums(&self) -> Option<Value> {
         let status = self.derived_schema()?.pointer_mut("/properties/status")?.take();
         if has_variants(&status) { Some(status) } else { None }

@@ -1,6 +1,8 @@
-//! Looks up a field's path in an OpenAPI schema, to catch a misspelt `field` or `sensitive`.
+//! Looks up a field's path in an OpenAPI schema, to catch a `field` or `sensitive` that is
+//! misspelt, or that misses an alias.
 
-use operator_core::syntax::nearest::nearest;
+use operator_core::syntax::{nearest::nearest, path::FieldPath};
+use serde::Deserialize;
 use serde_json::Value;
 
 /// Says why no object with this schema can have a field at `keys`, in words that follow "the
@@ -26,4 +28,24 @@ pub(crate) fn rules_out(schema: &Value, keys: &[String]) -> Option<String> {
         Some(near) => Some(format!("has no `{key}`; the nearest is `{near}`")),
         None => Some(format!("has no `{key}`")),
     }
+}
+
+/// The paths under which an object can also have the field at `keys`, because one of those keys has
+/// an alias. A schema has a rule against each pair of names of one field.
+pub(super) fn other_names(mut schema: &Value, keys: &[String]) -> Vec<FieldPath> {
+    let mut paths = Vec::new();
+    for (depth, key) in keys.iter().enumerate() {
+        while schema["type"] == "array" {
+            schema = &schema["items"];
+        }
+        for rule in schema["allOf"].as_array().into_iter().flatten() {
+            let Ok(pair) = <[String; 2]>::deserialize(&rule["not"]["required"]) else { continue };
+            let Some(position) = pair.iter().position(|name| name == key) else { continue };
+            let mut renamed = keys.to_vec();
+            renamed[depth].clone_from(&pair[1 - position]);
+            paths.push(FieldPath::of(renamed));
+        }
+        schema = schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);
+    }
+    paths
 }

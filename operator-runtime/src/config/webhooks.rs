@@ -25,6 +25,10 @@ pub(crate) const WEBHOOK_PORT: u16 = 9443;
 /// The port of the Service, and of a URL that names no port.
 const HTTPS_PORT: u16 = 443;
 
+/// The two resources that register admission webhooks.
+pub(crate) const CONFIGURATIONS: [&str; 2] =
+    ["mutatingwebhookconfigurations", "validatingwebhookconfigurations"];
+
 /// How long a self-issued certificate lasts by default.
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(90 * 24 * 3600);
 const LIFETIMES: RangeInclusive<Duration> =
@@ -232,6 +236,11 @@ impl Endpoint {
             },
         })
     }
+}
+
+/// The ClusterRole that lets an operator write its webhook configurations, and that owns them.
+pub(crate) fn role_name(operator: &str, own_namespace: &str) -> String {
+    format!("{operator}:{own_namespace}:webhooks")
 }
 
 /// The Secret through which the replicas behind a Service share their certificates.

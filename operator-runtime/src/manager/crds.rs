@@ -3,7 +3,8 @@
 //!
 //! Each CRD is sent as a server-side apply, so an upgrade changes the CRD that is installed. A
 //! failure that may pass, such as an API server that is restarting, is retried until
-//! `give_up_after`. A CRD that the server refuses stops the operator.
+//! `give_up_after`. A CRD that the server refuses stops the operator, and so does one that would
+//! cost stored data.
 
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use operator_core::{
 };
 use serde_json::{Value, json};
 
+use super::crd_losses;
 use crate::{
     Error, clock,
     cluster::Cluster,
@@ -29,9 +31,17 @@ const SERVED_POLLS: u32 = 50;
 
 pub(super) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error> {
     let give_up_at = cluster.config.give_up_after.map(|limit| clock::now() + limit);
+    // All are checked before any is applied, so that a refusal leaves every CRD as it is.
     for crd in crds {
-        let installed = retry(Install { cluster, crd, give_up_at }).await;
-        installed.map_err(|source| Error::InstallCrd { name: crd.name.clone(), source })?;
+        let check = || crd_losses::find(&cluster.api, crd);
+        if let Some(loss) = (Attempts { cluster, crd, give_up_at, work: check }).run().await? {
+            return Err(Error::Setup(format!("cannot install the CRD {}: {loss}", crd.name)));
+        }
+    }
+    for crd in crds {
+        let path = format!("{CRDS}/{}", crd.name);
+        let work = || apply(&cluster.api, &path, &crd.value);
+        Attempts { cluster, crd, give_up_at, work }.run().await?;
         wait_until_served(&cluster.api, &crd.id).await;
         tracing::info!("installed the CRD {}", crd.name);
     }
@@ -68,20 +78,35 @@ async fn wait_until_served(api: &Api, id: &ResourceId) {
     }
 }
 
-/// The attempts to install one CRD.
-struct Install<'a> {
+/// The attempts at one step of installing a CRD.
+struct Attempts<'a, Work> {
     cluster: &'a Cluster,
     crd: &'a Crd,
     /// `None` if the operator never gives up.
     give_up_at: Option<Time>,
+    work: Work,
 }
 
-impl Retried for Install<'_> {
-    type Output = ();
+impl<Work> Attempts<'_, Work>
+where
+    Self: Retried,
+{
+    async fn run(self) -> Result<<Self as Retried>::Output, Error> {
+        let name = self.crd.name.clone();
+        retry(self).await.map_err(|source| Error::InstallCrd { name, source })
+    }
+}
 
-    async fn attempt(&mut self) -> Result<(), Failure> {
-        let path = format!("{CRDS}/{}", self.crd.name);
-        apply(&self.cluster.api, &path, &self.crd.value).await
+impl<Work, Attempt, T> Retried for Attempts<'_, Work>
+where
+    Work: Fn() -> Attempt + Send,
+    Attempt: Future<Output = Result<T, Failure>> + Send,
+    T: Send,
+{
+    type Output = T;
+
+    async fn attempt(&mut self) -> Result<T, Failure> {
+        (self.work)().await
     }
 
     fn gives_up(&mut self, failure: &Failure) -> bool {

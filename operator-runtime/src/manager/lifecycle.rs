@@ -20,7 +20,7 @@ use operator_core::{client, time::rounded};
 use tokio::{sync::oneshot, task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{crds, process, sources, unmarked};
+use super::{crds, leftover_webhooks, process, sources, unmarked};
 use crate::{
     Error, clock, cluster::Cluster, commands::manifests::Crd, election, handler::Env,
     registry::Registry, watch, webhook::Webhooks, worker,
@@ -164,6 +164,7 @@ impl Manager {
         services.spawn(requeue_delayed_objects(cluster.clone()));
         services.spawn(process::run_probe_handlers(env.clone(), registry.clone()));
         services.spawn(warn_of_likely_mistakes(cluster.clone(), registry.clone()));
+        services.spawn(remove_leftover_webhooks(cluster.clone(), registry.clone()));
         if self.is_local {
             services.spawn(warn_of_deployed_replicas(cluster.clone()));
         }
@@ -208,6 +209,12 @@ async fn warn_of_likely_mistakes(cluster: Arc<Cluster>, registry: Arc<Registry>)
         tracing::warn!("{warning}");
     }
     unmarked::warn(&cluster).await;
+    std::future::pending().await
+}
+
+/// Deletes the webhook configurations that only an earlier release answered. It never returns.
+async fn remove_leftover_webhooks(cluster: Arc<Cluster>, registry: Arc<Registry>) -> Error {
+    leftover_webhooks::remove(&cluster, &registry).await;
     std::future::pending().await
 }
 

@@ -12,14 +12,14 @@ use std::time::Duration;
 
 use kube::core::{Status, conversion::ConversionRequest};
 use operator_core::{
-    admission::finish_conversion,
+    admission::{finish_conversion, shared_status},
     object::{Object, managed_fields::may_be_pruned},
     redact::one_line,
     schema::partial::{PLACEHOLDERS, common, completed},
     status::{CONDITIONS, OBSERVED_GENERATION, set_member},
 };
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tracing::Instrument;
 
 use super::{readiness::check_ready, refusal::Refusal};
@@ -196,7 +196,22 @@ impl<'a> Route<'a> {
             return Err("its result is not JSON".into());
         };
         finish_conversion(object.value(), &mut converted);
+        self.keep_status(object.value(), &mut converted);
         Ok(converted.into())
+    }
+
+    /// If a function has returned no status, gives its result the status fields that both versions
+    /// have. Otherwise each edit through another version would erase the stored status.
+    fn keep_status(&self, original: &Value, converted: &mut Value) {
+        if !converted["status"].is_null() {
+            return;
+        }
+        let Some(api_version) = converted["apiVersion"].as_str() else { return };
+        let Some(schema) = self.conversion.schemas.get(api_version) else { return };
+        let status = shared_status(original, schema);
+        if !status.is_empty() {
+            converted["status"] = status.into();
+        }
     }
 
     /// The message for the client, without any of the object's secret values that `why` may quote.
@@ -248,24 +263,16 @@ impl<'a> Route<'a> {
         let Value::Object(fields) = status else { return };
         let has_kstatus = self.registry.kstatus.contains(&self.conversion.stored);
         let is_partial = lacks_required_fields(status, status_schema(self.source_schema));
+        let shared =
+            if is_partial { shared_status(original, self.target_schema) } else { Map::new() };
         for (name, value) in fields {
             let was_lost = !value.is_null() && converted["status"][name].is_null();
             let is_kstatus_field =
                 has_kstatus && (name == CONDITIONS || name == OBSERVED_GENERATION);
-            let can_copy = is_kstatus_field || (is_partial && self.status_field_is_alike(name));
+            let can_copy = is_kstatus_field || shared.contains_key(name);
             if was_lost && can_copy {
                 set_member(&mut converted["status"], name, value.clone());
             }
-        }
-    }
-
-    /// Whether both versions have a status field of this name, with the same type.
-    fn status_field_is_alike(&self, name: &str) -> bool {
-        let in_source = status_schema(self.source_schema)["properties"].get(name);
-        let in_target = status_schema(self.target_schema)["properties"].get(name);
-        match (in_source, in_target) {
-            (Some(in_source), Some(in_target)) => in_source["type"] == in_target["type"],
-            _ => false,
         }
     }
 }

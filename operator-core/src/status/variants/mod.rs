@@ -99,6 +99,12 @@ fn displace_by_schema(stored: &mut Value, change: &Value, schema: &Value) {
             !belongs_to_enum || !change[key].is_null()
         });
     }
+    // A renamed field may be stored under its alias, and cannot have both names.
+    for [name, alias] in exclusive_names(schema) {
+        if !change[name].is_null() {
+            old.remove(alias);
+        }
+    }
     for (key, field_change) in patch::members(change) {
         if let Some(stored_field) = old.get_mut(key) {
             let field_schema =
@@ -106,6 +112,15 @@ fn displace_by_schema(stored: &mut Value, change: &Value, schema: &Value) {
             displace_by_schema(stored_field, field_change, field_schema);
         }
     }
+}
+
+/// The pairs of fields that `schema` refuses together. For a field with `#[serde(alias)]`, the name
+/// that a result has comes first.
+fn exclusive_names(schema: &Value) -> impl Iterator<Item = [&str; 2]> {
+    patch::items(&schema["allOf"]).iter().filter_map(|rule| {
+        let [one, other] = patch::items(&rule["not"]["required"]) else { return None };
+        Some([one.as_str()?, other.as_str()?])
+    })
 }
 
 /// Whether `change` sets the field whose name is the string `name`.

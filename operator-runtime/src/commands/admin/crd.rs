@@ -26,6 +26,12 @@ struct Metadata {
 #[derive(Deserialize)]
 struct Spec {
     versions: Vec<Version>,
+    conversion: Option<Conversion>,
+}
+
+#[derive(Deserialize)]
+struct Conversion {
+    strategy: String,
 }
 
 #[derive(Deserialize, PartialEq)]
@@ -33,6 +39,8 @@ struct Version {
     name: String,
     #[serde(default)]
     storage: bool,
+    #[serde(default)]
+    served: bool,
     /// All other fields of the version, such as its schema.
     #[serde(flatten)]
     definition: Value,
@@ -63,6 +71,16 @@ impl InstalledCrd {
         let storage = self.spec.versions.iter().find(|version| version.storage);
         // `decode` has checked that there is a storage version.
         storage.map_or("", |version| &version.name)
+    }
+
+    pub(super) fn served_versions(&self) -> impl Iterator<Item = &str> {
+        self.spec.versions.iter().filter(|version| version.served).map(|version| &*version.name)
+    }
+
+    /// Whether the server calls a webhook to convert between the versions.
+    pub(super) fn needs_webhook(&self) -> bool {
+        let has_webhook = self.spec.conversion.as_ref().is_some_and(|it| it.strategy == "Webhook");
+        has_webhook && self.spec.versions.len() > 1
     }
 
     /// `status.storedVersions`: every version in which etcd may still have objects.

@@ -12,6 +12,7 @@ use std::fmt;
 
 use futures::{StreamExt, stream};
 use operator_core::{
+    admission::disown_ca_bundle,
     client::{Api, Verb},
     failure::{Cause, Failure, Policy},
     object::managed_fields,
@@ -154,7 +155,21 @@ async fn migrate_crd(
     if !options.dry_run && migration.failed == 0 && !is_trimmed_already {
         trim_stored_versions(api, id, &crd, &mut migration).await?;
     }
+    if let Err(failure) = release_conversion(api, id, verb).await {
+        migration.failures.push(format!("cannot release the conversion's caBundle: {failure}"));
+    }
     Ok(migration)
+}
+
+/// Lets the next release remove the CRD's conversion by server-side apply. An operator that writes
+/// the `caBundle` sees to that itself, but cert-manager does not.
+async fn release_conversion(api: &Api, id: &ResourceId, verb: Verb<'_>) -> Result<(), Failure> {
+    let path = format!("{CRDS}/{id}");
+    let crd: Value = api.get_as(&path).await?;
+    if let Some(patch) = disown_ca_bundle(&crd["metadata"]) {
+        api.write(verb, &path, &patch).await?;
+    }
+    Ok(())
 }
 
 async fn read_crd(api: &Api, id: &ResourceId) -> Result<InstalledCrd, Error> {
@@ -332,7 +347,7 @@ impl Migration {
 
         let stored = self.stored_versions.join(", ");
         let conclusion = if !self.failures.is_empty() {
-            format!("is still [{stored}]. Fix that, and run this again")
+            format!("is [{stored}]. Fix that, and run this again")
         } else if options.dry_run {
             format!("is [{stored}], and would become [{storage_version}]")
         } else {

@@ -75,6 +75,8 @@ impl Subcommand {
             Self::Crds => vec![
                 folder("Write one file for each CRD here"),
                 check(),
+                switch("allow-breaking", "Accept a change that can lose or invalidate stored data")
+                    .requires(id("dir")),
                 option(
                     "own-namespace",
                     "The namespace of the Service that converts [default: default]",

@@ -13,6 +13,7 @@
 //! The exit code is 0 for success, 1 for an error and 2 for wrong usage. See `exit_code` for more.
 
 mod arguments;
+mod breaking;
 mod clashes;
 mod commands;
 mod exit_code;

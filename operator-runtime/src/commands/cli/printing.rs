@@ -15,8 +15,9 @@ use serde_json::Value;
 
 use super::{
     arguments::Arguments,
+    breaking,
     exit_code::NEEDS_ATTENTION,
-    folder::{Folder, Leftovers},
+    folder::{Folder, Leftovers, Update},
     parser::crate_version,
 };
 use crate::{
@@ -41,16 +42,32 @@ pub(super) fn crds(mut config: Config, arguments: Arguments<'_>) -> Result<ExitC
         Registry::new(&config)?;
     }
     let crds = manifests::crds(&config)?;
-    if arguments.folder().is_none() {
+    let Some(path) = arguments.folder() else {
         return print_objects(crds.iter().map(|crd| &crd.value));
-    }
+    };
     let mut files = Files::new();
-    for crd in crds {
-        files.insert(format!("{}.yaml", crd.name), manifests::yaml(&crd.value)?);
+    for crd in &crds {
+        files.insert(breaking::file_name(crd), manifests::yaml(&crd.value)?);
     }
     // The file of a CRD that the operator no longer has stays in the folder. If that file were
     // removed, a GitOps tool would delete the CRD and every object of its kind.
-    write_folder(arguments, format!("`crds` of {}", config.name), Leftovers::Keep, &files)
+    let writer = format!("`crds` of {}", config.name);
+    let folder = Folder { path, writer, leftovers: Leftovers::Keep };
+    let updates = folder.needed_updates(&files)?;
+
+    let comparison = breaking::compare(path, &crds)?;
+    warn(&comparison.warnings);
+    if !comparison.breaking.is_empty() && !arguments.is_set("allow-breaking") {
+        for change in &comparison.breaking {
+            eprintln!("{change}");
+        }
+        eprintln!(
+            "Stored objects could lose data or become invalid, so nothing was written. If no \
+             cluster has such objects, write the files with --allow-breaking."
+        );
+        return Ok(ExitCode::from(NEEDS_ATTENTION));
+    }
+    apply_or_check(arguments, &folder, &updates)
 }
 
 pub(super) fn rbac(config: &Config) -> Result<ExitCode, Error> {
@@ -153,16 +170,23 @@ fn write_folder(
 ) -> Result<ExitCode, Error> {
     let path = arguments.folder().ok_or_else(|| Error::setup("give --dir"))?;
     let folder = Folder { path, writer, leftovers };
-    let updates = folder.needed_updates(files)?;
+    apply_or_check(arguments, &folder, &folder.needed_updates(files)?)
+}
+
+fn apply_or_check(
+    arguments: Arguments<'_>,
+    folder: &Folder<'_>,
+    updates: &[Update],
+) -> Result<ExitCode, Error> {
     if !arguments.is_set("check") {
-        folder.apply(&updates)?;
+        folder.apply(updates)?;
         return Ok(ExitCode::SUCCESS);
     }
     if updates.is_empty() {
         return Ok(ExitCode::SUCCESS);
     }
-    for update in &updates {
-        eprintln!("{} is not up to date", path.join(update.name()).display());
+    for update in updates {
+        eprintln!("{} is not up to date", folder.path.join(update.name()).display());
     }
     eprintln!("Run this again without --check.");
     Ok(ExitCode::from(NEEDS_ATTENTION))

@@ -13,6 +13,13 @@ use crate::{
     registry::KstatusKinds,
 };
 
+/// Deleting a CRD deletes all of its objects. With these annotations, Argo CD and Flux leave the CRD
+/// when its file or the whole application is removed.
+const AGAINST_PRUNING: [(&str, &str); 2] = [
+    ("argocd.argoproj.io/sync-options", "Prune=false,Delete=false"),
+    ("kustomize.toolkit.fluxcd.io/prune", "disabled"),
+];
+
 /// A CustomResourceDefinition with all of its versions.
 pub(crate) struct Crd {
     /// Such as `databases.example.com`.
@@ -73,7 +80,13 @@ fn merge_versions(
     let stored = versions[0];
     let definitions =
         versions.iter().map(|version| version.definition()).collect::<Result<_, _>>()?;
-    let merged = merge_crds(definitions, &stored.id.version).map_err(|why| stored.refuse(why))?;
+    let mut merged =
+        merge_crds(definitions, &stored.id.version).map_err(|why| stored.refuse(why))?;
+    let annotations = merged.metadata.annotations.get_or_insert_default();
+    for (key, value) in AGAINST_PRUNING {
+        // A value from the type's own `#[kube(annotation(..))]` stays.
+        annotations.entry(key.into()).or_insert_with(|| value.into());
+    }
     let mut value = json!(merged);
 
     // kstatus is the convention by which tools such as Flux tell whether an object is ready. For

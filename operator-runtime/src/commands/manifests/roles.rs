@@ -9,7 +9,10 @@ use k8s_openapi::api::{
     core::v1::ServiceAccount,
     rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject},
 };
-use operator_core::{name::OperatorName, resource::rbac};
+use operator_core::{
+    name::OperatorName,
+    resource::rbac::{self, Permission},
+};
 use serde_json::Value;
 
 use super::{
@@ -19,7 +22,7 @@ use super::{
 };
 use crate::{
     Error,
-    config::{Config, Namespaces},
+    config::{Config, Namespaces, webhooks::CONFIGURATIONS},
     registry::Registry,
 };
 
@@ -45,7 +48,9 @@ pub(crate) fn access(
 }
 
 /// The operator's ServiceAccount, with roles that grant exactly what the operator needs: a
-/// ClusterRole for the cluster-wide permissions, and a Role in each namespace for the others.
+/// ClusterRole for the cluster-wide permissions, and a Role in each namespace for the others. The
+/// permissions for the webhook configurations have a ClusterRole of their own, which owns those
+/// configurations and so takes them along when it is removed.
 pub(super) fn for_operator(config: &Config, registry: &Registry) -> Result<OperatorAccess, Error> {
     let operator = &registry.name;
     let own_namespace = config.printed_namespace();
@@ -62,14 +67,31 @@ pub(super) fn for_operator(config: &Config, registry: &Registry) -> Result<Opera
     };
     let roles = OperatorRoles::new(operator, own_namespace);
     let mut manifests = vec![Manifest::built_in(&account)];
-    for (namespace, rules) in rbac::rules(permissions.needed.keys()) {
+    let webhook_role = permissions.webhook_role.as_deref();
+    let (for_webhooks, others): (Vec<_>, Vec<_>) = permissions
+        .needed
+        .keys()
+        .partition(|permission| webhook_role.is_some_and(|role| belongs_in(role, permission)));
+    for (namespace, rules) in rbac::rules(others) {
         let rules = serde_json::from_value(rules.into()).map_err(Error::setup)?;
         manifests.extend(match namespace {
             Some(namespace) => roles.in_namespace(&namespace, rules),
             None => roles.cluster_wide(rules),
         });
     }
+    if let Some(name) = webhook_role {
+        let rules: Value = rbac::rules(for_webhooks).into_values().flatten().collect();
+        let rules = serde_json::from_value(rules).map_err(Error::setup)?;
+        manifests.extend(OperatorRoles { name: name.into(), ..roles }.cluster_wide(rules));
+    }
     Ok(OperatorAccess { manifests, warnings: permissions.into_warnings() })
+}
+
+/// Whether `permission` is for a webhook configuration, or for reading the role that owns those.
+fn belongs_in(webhook_role: &str, permission: &Permission) -> bool {
+    let is_for_configurations = CONFIGURATIONS.contains(&permission.resource.as_str());
+    let is_for_role = permission.name.as_deref() == Some(webhook_role);
+    permission.namespace.is_none() && (is_for_configurations || is_for_role)
 }
 
 /// Builds roles that are bound to the operator's ServiceAccount.

@@ -5,7 +5,7 @@ mod extractors;
 mod states;
 pub(super) mod subresources;
 
-use operator_core::resource::ResourceId;
+use operator_core::{resource::ResourceId, syntax::path::FieldPath};
 
 use super::{Function, registration::Attribute};
 use crate::{
@@ -101,6 +101,28 @@ fn check_fields(function: &Function, crds: &[CrdSource]) -> Result<(), Error> {
         if let Some(why) = crd.rules_out(&path) {
             let problem = format!("names the field {written}, but {why}");
             return Err(function.registration.mistake(problem));
+        }
+    }
+    check_aliases(function, crd, "field", &function.handler.filter.fields)?;
+    check_aliases(function, crd, "sensitive", &function.sensitive)
+}
+
+/// Refuses the `paths` of an option if they have only one name of a renamed field. An object that
+/// uses the other name would get past a webhook, or have its secret value recorded.
+fn check_aliases(
+    function: &Function,
+    crd: &CrdSource,
+    option: &str,
+    paths: &[FieldPath],
+) -> Result<(), Error> {
+    for path in paths {
+        for other in crd.other_names(path) {
+            if !paths.iter().any(|listed| listed.contains(&other)) {
+                return Err(function.registration.mistake(format!(
+                    "names the field {path}, which an object can also have as {other}; list both, \
+                     as in `{option} = [\"{path}\", \"{other}\"]`"
+                )));
+            }
         }
     }
     Ok(())

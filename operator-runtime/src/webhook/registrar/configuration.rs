@@ -20,6 +20,7 @@ use serde_json::{Value, json};
 
 use super::{
     OwnWebhooks,
+    owner::OwnerLookup,
     releases::{DroppedWebhooks, Releases, WebhookList},
     service,
 };
@@ -43,6 +44,7 @@ pub(super) struct Configuration {
     /// nothing, and is skipped.
     last_write: Option<u64>,
     releases: Releases,
+    owner: OwnerLookup,
 }
 
 /// The part that we read of a MutatingWebhookConfiguration or a ValidatingWebhookConfiguration.
@@ -82,7 +84,14 @@ impl Configuration {
 
     fn new(attribute: Attribute, plural: &'static str, name: &str) -> Self {
         let releases = Releases::default();
-        Self { attribute, plural, name: name.into(), last_write: None, releases }
+        Self {
+            attribute,
+            plural,
+            name: name.into(),
+            last_write: None,
+            releases,
+            owner: OwnerLookup::default(),
+        }
     }
 
     pub(super) fn collection_path(&self) -> String {
@@ -135,6 +144,12 @@ impl Configuration {
             return Ok(());
         }
 
+        // An uninstall, or a release without webhooks, has removed the Service while this replica
+        // still runs. The configuration has gone too, and must not come back.
+        if stored.is_none() {
+            service::check_and_read_port(api, &mut own.endpoint.clone()).await?;
+        }
+
         let ca_bundle = own.certificates.ca_bundle(client_config.ca_bundle.as_ref());
         let scope = &own.cluster.config.namespaces;
         let ours: Vec<_> = webhooks
@@ -158,19 +173,24 @@ impl Configuration {
         };
         let stored = stored.unwrap_or_default();
         let resource_version = stored.metadata.resource_version.clone();
+        let owner_references = self.owner.references(own, &stored.metadata).await;
         let releases_key = own.cluster.name.key("releases");
         let stored = stored.into_list(&releases_key);
         let wanted = self.releases.merge(&stored, ours, dropped);
 
         let webhooks_are_current = stored.webhooks == wanted.webhooks
             || self.last_write == Some(fingerprint((&wanted.webhooks, &stored.webhooks)));
-        if webhooks_are_current && stored.annotation == wanted.annotation {
+        if webhooks_are_current
+            && stored.annotation == wanted.annotation
+            && owner_references.is_none()
+        {
             return Ok(());
         }
 
         let metadata = ObjectMeta {
             name: Some(self.name.clone()),
             resource_version,
+            owner_references,
             annotations: Some([(releases_key, wanted.annotation)].into()),
             ..Default::default()
         };

@@ -1,7 +1,8 @@
 //! Keeps the conversion webhook of each CRD with several versions pointing at this operator.
 //!
 //! The command `crds` prints a conversion webhook that names the operator's Service and has no
-//! `caBundle`. A running operator *claims* it, by writing its own address and CAs there.
+//! `caBundle`. A running operator *claims* it, by writing its own address and CAs there. It then
+//! gives up its ownership of those fields, so that they go when a release drops the conversion.
 //!
 //! A CRD has only one conversion webhook for the whole cluster. So a *local run*, which is an
 //! operator started with `--webhook-url`, never takes that webhook away from a deployed operator.
@@ -15,12 +16,13 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use operator_core::{
-    client::Verb,
+    admission::disown_ca_bundle,
+    client::{Verb, garbled},
     failure::{Cause, Failure},
     json::patch,
     resource::CRDS,
 };
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{OwnWebhooks, service};
@@ -38,6 +40,7 @@ struct InstalledCrd {
 #[serde(default)]
 struct InstalledSpec {
     conversion: Option<CustomResourceConversion>,
+    versions: Vec<IgnoredAny>,
 }
 
 impl InstalledCrd {
@@ -104,15 +107,26 @@ fn is_as_printed(own: &OwnWebhooks, crd: &InstalledCrd) -> bool {
 /// Claims the conversion webhook of the CRD, if the CRD is installed. In either case it returns the
 /// `spec.conversion` that leads to this operator.
 pub(super) async fn reconcile(own: &OwnWebhooks, crd_name: &str) -> Result<Value, Failure> {
-    let Some(crd) = read(own, crd_name).await? else { return Ok(own_conversion(own, None)) };
+    let Some(mut crd) = read(own, crd_name).await? else { return Ok(own_conversion(own, None)) };
     check_can_be_claimed(own, crd_name, &crd).await?;
     let wanted = own_conversion(own, crd.ca_bundle());
+    // A rollback has taken the conversion out of the CRD, and this replica is about to stop. Or the
+    // CRD with several versions has yet to be applied.
+    if crd.spec.versions.len() == 1 {
+        return Ok(wanted);
+    }
+    let path = format!("{CRDS}/{crd_name}");
     if let Some(change) = patch::between(&json!(crd.spec.conversion), &wanted) {
         let patch = json!({
             "metadata": {"resourceVersion": crd.metadata.resource_version},
             "spec": {"conversion": change},
         });
-        own.cluster.api.write_at_once(Verb::MERGE, &format!("{CRDS}/{crd_name}"), &patch).await?;
+        let reply = own.cluster.api.write_at_once(Verb::MERGE, &path, &patch).await?;
+        crd = serde_json::from_slice(&reply).map_err(|_| garbled())?;
+    }
+    // This takes a write of its own, since a write owns each field that it changes.
+    if let Some(patch) = disown_ca_bundle(&json!(crd.metadata)) {
+        own.cluster.api.write_at_once(Verb::MERGE, &path, &patch).await?;
     }
     Ok(wanted)
 }

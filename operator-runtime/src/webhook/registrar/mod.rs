@@ -15,6 +15,7 @@
 mod configuration;
 mod conversion;
 mod local_run;
+mod owner;
 mod releases;
 mod service;
 
@@ -141,6 +142,7 @@ impl Registrar {
 
     /// Makes rounds until `stop` is cancelled. A local run then deletes its webhook configurations.
     /// A deployed operator leaves them, since other replicas or the next release will serve them.
+    /// They go with their [`owner`].
     pub(super) async fn maintain(mut self, stop: CancellationToken) {
         let pause = ROUND_INTERVAL.min(self.own.certificates.lifetime / ROUNDS_PER_CERTIFICATE);
         if !self.is_static() {

@@ -8,9 +8,11 @@
 //!
 //! The command deletes none of the user's objects. It refuses to act while a replica renews a
 //! Lease, because a running operator would put everything back. The exception is one named object
-//! that is being deleted, since the server lets nobody add a finalizer to such an object.
+//! that is being deleted, since the server lets nobody add a finalizer to such an object. It also
+//! refuses while objects need the operator's conversion webhook: see `versions.rs`.
 
 mod change;
+mod versions;
 mod webhooks;
 
 use futures::{StreamExt, stream};
@@ -46,13 +48,26 @@ pub(crate) struct Options<'a> {
     pub(crate) dry_run: bool,
 }
 
+impl Options<'_> {
+    /// Whether the whole operator is uninstalled, and not only some objects are freed.
+    fn is_for_everything(&self) -> bool {
+        self.target.is_none() && self.namespace.is_none()
+    }
+}
+
 pub(crate) async fn run(context: &CommandContext, options: Options<'_>) -> Result<Report, Error> {
     if let Some(name) = options.namespace
         && context.is_namespace_missing(name).await
     {
         return Err(Error::Setup(format!("there is no namespace {name}")));
     }
-    let resources = resources_to_free(context, &options).await?;
+    let mut resources = resources_to_free(context, &options).await?;
+    // This comes before the advice to stop the operator, which `migrate` needs.
+    for resource in &mut resources {
+        if let Some(refusal) = versions::prepare(context, resource, &options).await? {
+            return Ok(refused(&refusal));
+        }
+    }
     // A named object is looked up first, so that a mistyped name is reported before the wait below.
     let mut objects = Vec::new();
     if let Some(target) = options.target
@@ -67,17 +82,13 @@ pub(crate) async fn run(context: &CommandContext, options: Options<'_>) -> Resul
     if let Some(refusal) = &refusal
         && !options.dry_run
     {
-        return Ok(Report {
-            text: format!("Refused, since {refusal}.\n"),
-            json: json!({"refused": refusal, "changes": []}),
-            needs_attention: true,
-        });
+        return Ok(refused(refusal));
     }
 
     // The webhooks go first. With the operator stopped, they would make the server reject the
     // writes below, and perhaps the lists.
     let mut changes = Vec::new();
-    if options.target.is_none() && options.namespace.is_none() {
+    if options.is_for_everything() {
         changes = webhooks::remove(context, &options).await?;
     }
     for resource in &resources {
@@ -87,6 +98,14 @@ pub(crate) async fn run(context: &CommandContext, options: Options<'_>) -> Resul
     }
     changes.extend(free_all(context, objects, &options).await);
     Ok(change::report(&changes, &options, refusal))
+}
+
+fn refused(refusal: &str) -> Report {
+    Report {
+        text: format!("Refused, since {refusal}.\n"),
+        json: json!({"refused": refusal, "changes": []}),
+        needs_attention: true,
+    }
 }
 
 async fn resources_to_free(

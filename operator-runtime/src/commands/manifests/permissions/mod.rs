@@ -310,7 +310,7 @@ impl Collector<'_> {
         }
         for crd in &self.config.crds {
             let name = crd.id.to_string();
-            self.permissions.add(Target::crd(&name), &["create", "patch"], "--install-crds");
+            self.permissions.add(Target::crd(&name), &["get", "create", "patch"], "--install-crds");
         }
     }
 }

@@ -18,6 +18,8 @@ pub(crate) struct Permissions {
     /// The permissions that the operator needs and that only the user can declare, each with advice
     /// on how. `rbac` does not grant them, and `doctor` fails without them.
     pub(crate) undeclared: BTreeMap<Permission, String>,
+    /// The name of the ClusterRole that owns the webhook configurations, if the operator has one.
+    pub(crate) webhook_role: Option<String>,
     /// What could not be worked out, and the user must check.
     pub(crate) warnings: BTreeSet<String>,
 }

@@ -8,7 +8,7 @@
 use super::set::{Permissions, Target};
 use crate::{
     Error,
-    config::webhooks::{Endpoint, Settings, WebhookMode, secret_name},
+    config::webhooks::{Endpoint, Settings, WebhookMode, role_name, secret_name},
     registry::{Registry, registration::Attribute},
 };
 
@@ -26,6 +26,11 @@ pub(super) fn add(
     let operator = registry.name.as_str();
     let endpoint = settings.endpoint(operator, own_namespace)?;
     add_for_configurations(permissions, registry, &endpoint);
+    let has_admission =
+        registry.webhooks.iter().any(|it| it.registration.attribute != Attribute::Convert);
+    if has_admission && matches!(endpoint, Endpoint::Service { .. }) {
+        add_for_owner(permissions, role_name(operator, own_namespace));
+    }
     for conversion in &registry.conversions {
         let crd_name = conversion.stored.to_string();
         permissions.add(Target::crd(&crd_name), &["get", "patch"], "conversion");
@@ -54,10 +59,20 @@ pub(super) fn add(
     Ok(())
 }
 
+/// A deployed operator reads the UID of the role that is to own its configurations.
+fn add_for_owner(permissions: &mut Permissions, role: String) {
+    let roles = Target::all("rbac.authorization.k8s.io", "clusterroles");
+    // The webhooks work without an owner, unlike a handler that needs ClusterRoles.
+    if !permissions.needed.keys().any(|known| known.resource == roles.resource) {
+        permissions.dispensable.insert((roles.group.into(), roles.resource.into()));
+    }
+    permissions.add(roles.named(&role), &["get"], "removing the webhooks with the operator");
+    permissions.webhook_role = Some(role);
+}
+
 /// Adds the permissions for the mutating and the validating webhook configuration.
 fn add_for_configurations(permissions: &mut Permissions, registry: &Registry, endpoint: &Endpoint) {
     let name = endpoint.configuration(registry.name.as_str());
-    let is_local_run = matches!(endpoint, Endpoint::Url { .. });
     for (attribute, resource) in [
         (Attribute::Mutate, "mutatingwebhookconfigurations"),
         (Attribute::Validate, "validatingwebhookconfigurations"),
@@ -70,10 +85,8 @@ fn add_for_configurations(permissions: &mut Permissions, registry: &Registry, en
             permissions.add(all, &["create"], "the webhooks");
             permissions.add(own, &["get", "patch"], "the webhooks");
         }
-        // A local run deletes its configurations when it stops. Any run deletes a configuration
-        // that an earlier release of the operator used and this release does not.
-        if is_local_run || !is_used {
-            permissions.add(own, &["get", "delete"], "removing webhooks that are no longer served");
-        }
+        // A local run deletes its configurations when it stops, and any run deletes one that only
+        // an earlier release used. Some clusters ask for `delete` to give an object an owner.
+        permissions.add(own, &["get", "delete"], "removing webhooks that are no longer served");
     }
 }

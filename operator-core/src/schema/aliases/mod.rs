@@ -1,0 +1,188 @@
+//! Adds the names of `#[serde(alias = "..")]` to a schema that was derived from a Rust type.
+//!
+//! An alias is how a field is renamed: stored objects keep the old name, and the type reads both.
+//! But the derived schema has only the new name, so the API server would prune the stored value.
+//! schemars does not pass aliases on, so the type itself is asked: see `probe.rs`.
+//!
+//! serde refuses a struct that has a field under two names. So the schema refuses that too, and
+//! gives such a field no default, which the server would put beside the other name.
+
+mod probe;
+
+use serde_json::{Value, json};
+
+pub use self::probe::Probed;
+use crate::json::patch;
+
+/// In a probe's path, this key stands for each item of a list and each value of a map.
+const ANY_ELEMENT: &str = "0";
+
+/// Adds the aliases of the type `probed` to `root`, which is that type's schema.
+pub fn add_aliases(root: &mut Value, probed: Probed) {
+    add_below(root, &mut Vec::new(), probed);
+}
+
+/// The inner schemas come first, so that the copy of a field has the aliases inside that field.
+fn add_below(schema: &mut Value, path: &mut Vec<String>, probed: Probed) {
+    if let Some(Value::Object(fields)) = schema.get_mut("properties") {
+        for (name, field) in fields {
+            path.push(name.clone());
+            add_below(field, path, probed);
+            path.pop();
+        }
+    }
+    for keyword in ["items", "additionalProperties"] {
+        if let Some(element) = schema.get_mut(keyword) {
+            path.push(ANY_ELEMENT.into());
+            add_below(element, path, probed);
+            path.pop();
+        }
+    }
+    add_here(schema, path, probed);
+}
+
+fn add_here(schema: &mut Value, path: &[String], probed: Probed) {
+    let fields = patch::members(&schema["properties"]).map(|(name, _)| name.as_str());
+    let values = patch::items(&schema["enum"]).iter().filter_map(Value::as_str);
+    let known: Vec<String> = fields.chain(values).map(String::from).collect();
+    if known.is_empty() {
+        return;
+    }
+    let of_unknown_name = probed.ask(path, "");
+    let mut others = of_unknown_name.names.to_vec();
+    others.retain(|name| !known.iter().any(|known| known == name));
+    if others.is_empty() {
+        return;
+    }
+
+    for name in &known {
+        let member = probed.ask(path, name).member;
+        // A hand-written `Deserialize` may read every name alike, and so tell nothing.
+        if member.is_none() || member == of_unknown_name.member {
+            continue;
+        }
+        let mut aliases = others.clone();
+        aliases.retain(|other| probed.ask(path, other).member == member);
+        if aliases.is_empty() {
+            continue;
+        }
+        if of_unknown_name.is_enum {
+            add_to_variant(schema, name, &aliases);
+        } else {
+            add_to_field(schema, name, &aliases);
+        }
+    }
+}
+
+fn add_to_field(schema: &mut Value, name: &str, aliases: &[&str]) {
+    let Some(Value::Object(field)) = schema["properties"].get_mut(name) else { return };
+    field.remove("default");
+    copy_property(schema, name, aliases);
+
+    let names = [&[name], aliases].concat();
+    let mut rules = patch::items(&schema["allOf"]).to_vec();
+    if let Some(Value::Array(required)) = schema.get_mut("required")
+        && let Some(position) = required.iter().position(|required| required == name)
+    {
+        required.remove(position);
+        let choices: Vec<_> = names.iter().map(|name| json!({"required": [name]})).collect();
+        rules.push(json!({"anyOf": choices}));
+    }
+    for (position, one) in names.iter().enumerate() {
+        for other in &names[position + 1..] {
+            rules.push(json!({"not": {"required": [one, other]}}));
+        }
+    }
+    schema["allOf"] = rules.into();
+    if let Value::Object(keywords) = schema {
+        keywords.retain(|keyword, value| keyword != "required" || *value != json!([]));
+    }
+}
+
+/// A variant without fields is a string, and any other variant is a map with one key.
+fn add_to_variant(schema: &mut Value, name: &str, aliases: &[&str]) {
+    if let Some(Value::Array(values)) = schema.get_mut("enum")
+        && let Some(position) = values.iter().position(|value| value == name)
+    {
+        // The placeholders of `partial.rs` need the first and the last value to be two variants.
+        values.splice(position..position, aliases.iter().map(|alias| json!(alias)));
+    } else if let Some(Value::Array(variants)) = schema.get_mut("oneOf")
+        && let Some(position) = variants.iter().position(|it| it["required"] == json!([name]))
+    {
+        variants.splice(position..position, aliases.iter().map(|it| json!({"required": [it]})));
+        copy_property(schema, name, aliases);
+    }
+}
+
+fn copy_property(schema: &mut Value, name: &str, aliases: &[&str]) {
+    let Some(mut copy) = schema["properties"][name].as_object().cloned() else { return };
+    copy.insert("description".into(), format!("Another name for `{name}`.").into());
+    for alias in aliases {
+        schema["properties"][alias] = copy.clone().into();
+    }
+}
+
+#[cfg(test)]
+#[allow(dead_code, reason = "the types are only probed")]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use serde::Deserialize;
+
+    use super::*;
+    use crate::schema::partial::completed;
+
+    #[derive(Deserialize)]
+    struct Pair {
+        // serde lists these names as `a`, `m`, `n`, `z`, so their order does not show whose `m` is.
+        a: Option<u8>,
+        #[serde(alias = "m", alias = "z")]
+        n: u8,
+    }
+
+    fn pair() -> Value {
+        json!({"properties": {"a": {}, "n": {"type": "integer", "default": 1}}, "required": ["n"]})
+    }
+
+    fn with_aliases<T: serde::de::DeserializeOwned>(mut schema: Value) -> Value {
+        add_aliases(&mut schema, Probed::of::<T>());
+        schema
+    }
+
+    #[test]
+    fn a_required_field_needs_exactly_one_of_its_names() {
+        let schema = with_aliases::<Pair>(pair());
+        let alias = json!({"type": "integer", "description": "Another name for `n`."});
+        let properties = json!({"a": {}, "n": {"type": "integer"}, "m": alias, "z": alias});
+        assert_eq!(schema["properties"], properties);
+        assert_eq!(schema.get("required"), None);
+        let pairs = [["n", "m"], ["n", "z"], ["m", "z"]];
+        let refusals = pairs.map(|pair| json!({"not": {"required": pair}}));
+        assert_eq!(patch::items(&schema["allOf"])[1..], refusals);
+        assert_eq!(completed(&json!({}), &schema, 0), json!({"n": 0}));
+        assert_eq!(completed(&json!({"m": 5}), &schema, 0), json!({"m": 5}));
+    }
+
+    #[test]
+    fn aliases_are_found_in_lists_maps_and_variants() {
+        #[derive(Deserialize)]
+        enum Choice {
+            #[serde(alias = "Old")]
+            New { pairs: BTreeMap<String, Vec<Option<Pair>>> },
+        }
+        let pairs = json!({"additionalProperties": {"items": pair()}});
+        let schema = with_aliases::<Choice>(json!({
+            "properties": {"New": {"properties": {"pairs": pairs}}},
+            "oneOf": [{"required": ["New"]}],
+        }));
+        assert_eq!(schema["oneOf"], json!([{"required": ["Old"]}, {"required": ["New"]}]));
+        let inner = "/properties/Old/properties/pairs/additionalProperties/items";
+        assert_eq!(schema.pointer(inner), Some(&with_aliases::<Pair>(pair())));
+    }
+
+    #[test]
+    fn a_field_that_the_schema_skips_is_no_alias() {
+        let schema = json!({"properties": {"a": {}}});
+        assert_eq!(with_aliases::<Pair>(schema.clone()), schema);
+    }
+}

@@ -1,0 +1,119 @@
+//! Keeps `--install-crds` from installing a CRD that would cost stored data.
+//!
+//! After a rollback, the older release would apply its older CRD. The API server accepts a schema
+//! that lacks a field, and then erases that field at each object's next write. It also lets a
+//! version go that `managedFields` still name, and then empties those at the next write.
+//!
+//! So if the new CRD drops a field or a version, the objects are read first. They are read in all
+//! namespaces, since a CRD is for the whole cluster.
+
+use operator_core::{
+    client::{Api, Pages, Selection},
+    failure::{Cause, Failure},
+    json::{self, raw::RawObject},
+    object::managed_fields,
+    plan::{CrdChange, Misfit, lost_values, possible_misfits},
+    resource::{CRDS, ResourceId},
+};
+use serde_json::Value;
+
+use crate::commands::manifests::Crd;
+
+/// The ways out, after a refusal to drop a field.
+const WAYS_OUT: &str = "To keep the installed CRD, start without --install-crds. To drop the field, \
+                        apply the output of the command `crds` yourself";
+
+/// Says why `crd` must not replace the installed CRD. Returns `None` if it may.
+pub(super) async fn find(api: &Api, crd: &Crd) -> Result<Option<String>, Failure> {
+    let Some(installed) = api.get_optional(&format!("{CRDS}/{}", crd.name)).await? else {
+        return Ok(None);
+    };
+    // The server refuses such a CRD by itself, and its objects may be unreadable to this release.
+    if !CrdChange::between(&installed, &crd.value).refusals.is_empty() {
+        return Ok(None);
+    }
+    let Some(versions) = installed["spec"]["versions"].as_array() else { return Ok(None) };
+    let mut dropped: Vec<_> = versions.iter().filter_map(|it| it["name"].as_str()).collect();
+    dropped.retain(|name| CrdChange::schema(&crd.value, name).is_none());
+
+    for version in versions.iter().filter(|version| version["served"] == true) {
+        let Some(name) = version["name"].as_str() else { continue };
+        let Some(new_schema) = CrdChange::schema(&crd.value, name) else { continue };
+        let check = Check {
+            id: ResourceId { version: name.into(), ..crd.id.clone() },
+            old_schema: &version["schema"]["openAPIV3Schema"],
+            new_schema,
+            // Each version shows the same `managedFields`, so they are read in only one.
+            dropped_versions: if version["storage"] == true { &dropped } else { &[] },
+        };
+        if let Some(loss) = check.run(api).await? {
+            return Ok(Some(loss));
+        }
+    }
+    Ok(None)
+}
+
+/// The check of the objects in one version that both CRDs have.
+struct Check<'a> {
+    id: ResourceId,
+    old_schema: &'a Value,
+    new_schema: &'a Value,
+    dropped_versions: &'a [&'a str],
+}
+
+impl Check<'_> {
+    async fn run(&self, api: &Api) -> Result<Option<String>, Failure> {
+        let Some(dropped) = self.first_dropped() else { return Ok(None) };
+        match self.first_loss(api).await {
+            Err(failure) if *failure.cause() == Cause::Rbac => Ok(Some(format!(
+                "it drops {dropped}, and the operator may not list {} in all namespaces to see \
+                 whether an object has that. {WAYS_OUT}",
+                self.id
+            ))),
+            result => result,
+        }
+    }
+
+    /// A field or a version that the new CRD drops. With none, no object needs to be read.
+    fn first_dropped(&self) -> Option<String> {
+        for misfit in possible_misfits(self.old_schema, self.new_schema) {
+            if let Misfit::Lost(path) = misfit {
+                return Some(path);
+            }
+        }
+        self.dropped_versions.first().map(|version| format!("the version {version}"))
+    }
+
+    async fn first_loss(&self, api: &Api) -> Result<Option<String>, Failure> {
+        let mut pages = Pages::new(self.id.collection_path(None), Selection::default());
+        while let Some(page) = pages.fetch(api).await? {
+            if let Some(loss) = pages.read(&page)?.iter().find_map(|object| self.loss_of(object)) {
+                return Ok(Some(loss));
+            }
+        }
+        Ok(None)
+    }
+
+    fn loss_of(&self, object: &RawObject<'_>) -> Option<String> {
+        let name = match &*object.meta("namespace") {
+            "" => object.meta("name").into_owned(),
+            namespace => format!("{namespace}/{}", object.meta("name")),
+        };
+        let mut versions = managed_fields::versions_named_by(object);
+        versions.retain(|version| self.dropped_versions.contains(&version.as_str()));
+        if let Some(version) = versions.first() {
+            return Some(format!(
+                "it drops {version}, in which a client has written {name}. While a release that \
+                 has both versions is running, run the command `migrate`, then deploy this one"
+            ));
+        }
+        let Some(value) = json::parse(object.compact(&self.id.api_version(), "")) else {
+            return Some(format!("{name} is nested too deeply to be checked. {WAYS_OUT}"));
+        };
+        let lost = lost_values(self.old_schema, self.new_schema, value);
+        if lost.is_empty() {
+            return None;
+        }
+        Some(format!("it would erase {} from {name}. {WAYS_OUT}", lost.join(", ")))
+    }
+}
