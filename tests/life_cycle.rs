@@ -14,6 +14,7 @@ use tempfile::TempDir;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_fixture");
 const CRD_TEMPLATE: &str = "templates/customresourcedefinition-beams.beams.example.com.yaml";
+const HOOK: &str = "test-example-com-check-crds";
 /// The length of every Beam.
 const LENGTH: u32 = 7;
 
@@ -22,6 +23,19 @@ fn succeed(command: &mut Command) {
     let output = command.output().unwrap();
     let said = [output.stdout, output.stderr].concat();
     assert!(output.status.success(), "{command:?}:\n{}", String::from_utf8_lossy(&said));
+}
+
+/// What the Job controller writes once the Job's only pod has ended.
+fn final_job_status(has_succeeded: bool) -> Value {
+    let time = "2027-01-01T00:00:00Z";
+    let conditions = |types: [&str; 2]| types.map(|it| json!({"type": it, "status": "True"}));
+    if has_succeeded {
+        let conditions = conditions(["SuccessCriteriaMet", "Complete"]);
+        json!({"startTime": time, "completionTime": time, "succeeded": 1, "conditions": conditions})
+    } else {
+        let conditions = conditions(["FailureTarget", "Failed"]);
+        json!({"startTime": time, "failed": 1, "conditions": conditions})
+    }
 }
 
 /// A Helm release, and the pod that its Deployment describes.
@@ -49,10 +63,33 @@ impl Installation {
     }
 
     fn helm(&self, arguments: &[&str]) {
+        succeed(&mut self.helm_command(arguments));
+    }
+
+    fn helm_command(&self, arguments: &[&str]) -> Command {
         let mut helm = Command::new(tool(self.helm, "helm"));
         helm.env_clear().env("HOME", self.folder.path());
         helm.env("KUBECONFIG", self.harness.plane().kubeconfig());
-        succeed(helm.args(arguments).args(["--namespace", self.harness.namespace()]));
+        helm.args(arguments).args(["--namespace", self.harness.namespace()]);
+        helm
+    }
+
+    /// Runs `helm rollback`, and the pod of its hook. Returns that pod's log if Helm has refused.
+    async fn roll_back(&mut self, revision: &str) -> Result<(), String> {
+        let jobs = self.harness.at("/apis/batch/v1/namespaces/NS/jobs");
+        let mut helm = self.helm_command(&["rollback", "op", revision]).spawn().unwrap();
+        let is_new = |job: &Value| job["status"]["startTime"].is_null();
+        let job = jobs.until(HOOK, is_new).await.unwrap();
+        let output = SandboxedPod::run_job(&self.harness, &job, BINARY);
+        let status = json!({"status": final_job_status(output.status.success())});
+        jobs.patch(&format!("{HOOK}/status"), status).await.unwrap();
+
+        assert_eq!(helm.wait().unwrap().success(), output.status.success());
+        if !output.status.success() {
+            return Err(String::from_utf8([output.stdout, output.stderr].concat()).unwrap());
+        }
+        self.replace_pod().await;
+        Ok(())
     }
 
     /// Runs a command of `release` as the cluster's administrator.
@@ -246,12 +283,15 @@ async fn an_operator_goes_through_its_releases(helm: &'static str) {
     installation.beams("v2").until("old", |beam| beam["spec"]["length"] == LENGTH).await.unwrap();
     editor.check("add a version").await;
 
-    installation.helm(&["rollback", "op"]);
-    installation.replace_pod().await;
+    installation.roll_back("3").await.unwrap();
     editor.check("roll back").await;
 
-    // The release before that one lacks `size`, which an object has. The manual's way back to such
-    // a release is its chart with the present CRD.
+    // The release before that one lacks `size`, which an object has.
+    let refusal = installation.roll_back("2").await.unwrap_err();
+    assert!(refusal.contains("it would erase spec.size from"), "{refusal}");
+    editor.check("a refused rollback").await;
+
+    // The manual's way back to such a release is its chart with the present CRD.
     let present = installation.chart(BeamRelease::RENAMED, "present");
     let earlier = installation.chart(BeamRelease::WITH_WEBHOOK, "earlier");
     fs::copy(present.join(CRD_TEMPLATE), earlier.join(CRD_TEMPLATE)).unwrap();

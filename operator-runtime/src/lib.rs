@@ -45,6 +45,7 @@ mod clock;
 mod cluster;
 mod commands;
 mod config;
+mod crd_losses;
 mod decode;
 mod election;
 mod enums;

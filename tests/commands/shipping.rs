@@ -108,7 +108,8 @@ async fn a_release_goes_through_its_life(package: &str) {
     succeed(generate("shipped", "chart", &chart, &flags).env("NEXT", "1"));
     helm(&["upgrade", "op", chart.to_str().unwrap(), "--set", &values, "--set", "replicaCount=3"]);
     assert_eq!(state().await, (true, json!(3)));
-    helm(&["rollback", "op", "1"]);
+    // No pod runs here. `tests/life_cycle.rs` runs that of the hook.
+    helm(&["rollback", "op", "1", "--no-hooks"]);
     assert_eq!(state().await, (false, json!(2)));
 
     // It reads the Service's port when it starts.

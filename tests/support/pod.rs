@@ -1,7 +1,12 @@
 //! Runs the pod of a generated Deployment with no kubelet, so that a test sees whether the pod's
 //! arguments, mounts, probes and security context work.
 
-use std::{fs, path::Path, process::Command, time::Duration};
+use std::{
+    fs,
+    path::Path,
+    process::{Command, Output},
+    time::Duration,
+};
 
 use k8s_openapi::{
     api::{
@@ -41,28 +46,20 @@ impl SandboxedPod {
     ) -> Self {
         let deployment = Deployment::deserialize(deployment).unwrap();
         let spec = deployment.spec.unwrap().template.spec.unwrap();
-        let container = &spec.containers[0];
         let files = tempfile::tempdir().unwrap();
-
-        let mut bwrap = sandbox(&spec);
-        mount_image(&mut bwrap, binary);
-        mount_account(&mut bwrap, harness, &spec, &files.path().join("account"));
-        for mount in container.volume_mounts.iter().flatten() {
-            let folder = files.path().join(&mount.name);
-            fs::create_dir(&folder).unwrap();
-            replace_files(&folder, volume);
-            bwrap.arg("--ro-bind").arg(folder).arg(&mount.mount_path);
-        }
-        let security = container.security_context.as_ref().unwrap();
-        assert_eq!(security.read_only_root_filesystem, Some(true));
-        bwrap.args(["--remount-ro", "/", "--chdir", "/", "/operator"]);
-        // The kubelet reads `$$` as an escaped `$`.
-        bwrap.args(container.args.iter().flatten().map(|argument| argument.replace("$$", "$")));
-        set_environment(&mut bwrap, harness, container);
-
+        let mut bwrap =
+            container_command(harness, &spec, binary, files.path(), volume, "first-token");
         let pod = Self { program: Program::spawn(&mut bwrap), spec, files };
         pod.until_probes_pass().await;
         pod
+    }
+
+    /// Runs the pod of a Job to its end.
+    pub fn run_job(harness: &Harness, job: &Value, binary: &str) -> Output {
+        let spec = PodSpec::deserialize(&job["spec"]["template"]["spec"]).unwrap();
+        let files = tempfile::tempdir().unwrap();
+        let token = job["metadata"]["uid"].as_str().unwrap();
+        container_command(harness, &spec, binary, files.path(), &[], token).output().unwrap()
     }
 
     pub async fn until_probes_pass(&self) {
@@ -114,6 +111,35 @@ impl SandboxedPod {
     }
 }
 
+/// Runs the pod's container, whose volumes are folders in `files`. `token` names the Secret that its
+/// token is bound to.
+fn container_command(
+    harness: &Harness,
+    spec: &PodSpec,
+    binary: &str,
+    files: &Path,
+    volume: &[(&str, String)],
+    token: &str,
+) -> Command {
+    let container = &spec.containers[0];
+    let mut bwrap = sandbox(spec);
+    mount_image(&mut bwrap, binary);
+    mount_account(&mut bwrap, harness, spec, &files.join("account"), token);
+    for mount in container.volume_mounts.iter().flatten() {
+        let folder = files.join(&mount.name);
+        fs::create_dir(&folder).unwrap();
+        replace_files(&folder, volume);
+        bwrap.arg("--ro-bind").arg(folder).arg(&mount.mount_path);
+    }
+    let security = container.security_context.as_ref().unwrap();
+    assert_eq!(security.read_only_root_filesystem, Some(true));
+    bwrap.args(["--remount-ro", "/", "--chdir", "/", "/operator"]);
+    // The kubelet reads `$$` as an escaped `$`.
+    bwrap.args(container.args.iter().flatten().map(|argument| argument.replace("$$", "$")));
+    set_environment(&mut bwrap, harness, container);
+    bwrap
+}
+
 /// bubblewrap with an empty root, no capabilities, and the pod's user and group.
 fn sandbox(spec: &PodSpec) -> Command {
     let security = spec.security_context.as_ref().unwrap();
@@ -140,11 +166,17 @@ fn mount_image(bwrap: &mut Command, binary: &str) {
     }
 }
 
-fn mount_account(bwrap: &mut Command, harness: &Harness, spec: &PodSpec, folder: &Path) {
+fn mount_account(
+    bwrap: &mut Command,
+    harness: &Harness,
+    spec: &PodSpec,
+    folder: &Path,
+    token: &str,
+) {
     fs::create_dir(folder).unwrap();
     fs::copy(harness.plane().certificate_authority(), folder.join("ca.crt")).unwrap();
     replace_file(&folder.join("namespace"), harness.namespace());
-    replace_file(&folder.join("token"), &issue_token(harness, spec, "first-token"));
+    replace_file(&folder.join("token"), &issue_token(harness, spec, token));
     bwrap.arg("--ro-bind").arg(folder).arg(ACCOUNT_MOUNT);
 }
 

@@ -17,11 +17,11 @@ use operator_core::{
 };
 use serde_json::{Value, json};
 
-use super::crd_losses;
 use crate::{
     Error, clock,
     cluster::Cluster,
     commands::manifests::{Crd, crds_if_any},
+    crd_losses,
     registry::stale_crd,
 };
 
@@ -29,13 +29,18 @@ use crate::{
 const SERVED_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const SERVED_POLLS: u32 = 50;
 
+/// The ways out, after a refusal to drop a field.
+const WAYS_OUT: &str = "To keep the installed CRD, start without --install-crds. To drop the field, \
+                        apply the output of the command `crds` yourself";
+
 pub(super) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error> {
     let give_up_at = cluster.config.give_up_after.map(|limit| clock::now() + limit);
     // All are checked before any is applied, so that a refusal leaves every CRD as it is.
     for crd in crds {
         let check = || crd_losses::find(&cluster.api, crd);
         if let Some(loss) = (Attempts { cluster, crd, give_up_at, work: check }).run().await? {
-            return Err(Error::Setup(format!("cannot install the CRD {}: {loss}", crd.name)));
+            let why = loss.explain(WAYS_OUT);
+            return Err(Error::Setup(format!("cannot install the CRD {}: {why}", crd.name)));
         }
     }
     for crd in crds {

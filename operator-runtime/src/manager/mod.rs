@@ -7,7 +7,6 @@
 //! server starts before the login, so that the kubelet's probes are answered even if the login is
 //! slow. A request to stop is obeyed at every stage, including the login.
 
-mod crd_losses;
 mod crds;
 mod leftover_webhooks;
 mod lifecycle;

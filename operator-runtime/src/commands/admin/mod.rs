@@ -1,5 +1,5 @@
 //! The commands that a person runs against a cluster: `doctor`, `inspect`, `plan`, `retry`,
-//! `migrate` and `uninstall`.
+//! `check-crds`, `migrate` and `uninstall`.
 //!
 //! Each command is the operator's own binary, so it knows the operator's handlers and CRDs. It logs
 //! in, lists what it needs, and ends. It starts no watch and takes no Lease, so it can run beside a
@@ -9,6 +9,7 @@
 //! here, on stderr.
 
 mod amend;
+pub(crate) mod check_crds;
 mod crd;
 pub(crate) mod doctor;
 pub(crate) mod inspect;

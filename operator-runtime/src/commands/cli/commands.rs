@@ -10,7 +10,7 @@ use clap::{Arg, ArgMatches, ValueEnum, builder::NonEmptyStringValueParser, value
 use super::arguments::{id, option, switch};
 
 /// The SDK's commands, in the order in which `--help` lists them. clap's `ValueEnum` gives each
-/// variant its lower-case name.
+/// variant its name, such as `check-crds`.
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Subcommand {
     Run,
@@ -21,6 +21,7 @@ pub(super) enum Subcommand {
     Handlers,
     Doctor,
     Plan,
+    CheckCrds,
     Inspect,
     Retry,
     Migrate,
@@ -58,6 +59,7 @@ impl Subcommand {
             Self::Handlers => "List the handlers",
             Self::Doctor => "Check the login, the CRDs and every permission that these flags need",
             Self::Plan => "Show what this release would do, and change nothing",
+            Self::CheckCrds => "Check that applying this release's CRDs would cost no stored data",
             Self::Inspect => "Say why objects are waiting",
             Self::Retry => "Have parked or failing handlers tried again now",
             Self::Migrate => {
@@ -112,6 +114,7 @@ impl Subcommand {
                 .value_name("USER"),
                 output(),
             ],
+            Self::CheckCrds => vec![output()],
             Self::Inspect => {
                 vec![
                     target("One object, or one kind [default: all that are not at rest]"),

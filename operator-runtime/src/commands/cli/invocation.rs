@@ -16,7 +16,9 @@ use super::{
 };
 use crate::{
     Error, Operator,
-    commands::admin::{CommandContext, Report, doctor, inspect, migrate, plan, retry, uninstall},
+    commands::admin::{
+        CommandContext, Report, check_crds, doctor, inspect, migrate, plan, retry, uninstall,
+    },
     config::NamespaceFilter,
 };
 
@@ -52,6 +54,7 @@ impl<'a> Invocation<'a> {
             }
             Subcommand::Plan => return self.plan().await,
             Subcommand::Doctor => self.doctor().await?,
+            Subcommand::CheckCrds => check_crds::run(&self.connect().await?).await?,
             Subcommand::Inspect => inspect::run(&self.connect().await?, arguments.target()).await?,
             Subcommand::Retry => {
                 let target =

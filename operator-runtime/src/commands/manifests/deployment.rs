@@ -180,16 +180,10 @@ impl OperatorPod<'_> {
             volumes = Some(vec![certificate.volume]);
         }
         let spec = PodSpec {
-            containers: vec![container],
             volumes,
-            service_account_name: Some(self.operator.dashed()),
-            security_context: Some(self.security_context()),
-            // A Service named `operator` would inject `OPERATOR_*` variables into the pod, and the
-            // operator would read them as flags.
-            enable_service_links: Some(false),
             termination_grace_period_seconds: Some(self.termination_grace_seconds()),
             topology_spread_constraints: Some(vec![self.spread_over_nodes()]),
-            ..Default::default()
+            ..pod(self.rollout, container, &self.operator.dashed())
         };
         let metadata = ObjectMeta {
             labels: Some(labels(self.operator)),
@@ -208,19 +202,11 @@ impl OperatorPod<'_> {
             // the pod must join the Service as soon as it serves webhooks.
             readiness_path = "/readyz/webhooks";
         }
-        // `$` is escaped, or the kubelet would expand `$(NAME)`.
-        let arguments = self.rollout.arguments.iter().map(|argument| argument.replace('$', "$$"));
         Container {
-            name: "operator".into(),
-            image: Some(self.rollout.image.clone()),
-            args: Some(arguments.collect()),
             ports: Some(ports),
             liveness_probe: Some(probe("/healthz")),
             readiness_probe: Some(probe(readiness_path)),
-            resources: Some(resources()),
-            security_context: Some(container_security_context()),
-            termination_message_policy: Some("FallbackToLogsOnError".into()),
-            ..Default::default()
+            ..container(self.rollout)
         }
     }
 
@@ -248,19 +234,6 @@ impl OperatorPod<'_> {
         Some(CertificateVolume { volume, mount })
     }
 
-    fn security_context(&self) -> PodSecurityContext {
-        PodSecurityContext {
-            run_as_non_root: Some(true),
-            run_as_user: self.rollout.run_as_user(),
-            run_as_group: self.rollout.run_as_user(),
-            seccomp_profile: Some(SeccompProfile {
-                type_: "RuntimeDefault".into(),
-                ..Default::default()
-            }),
-            ..Default::default()
-        }
-    }
-
     fn termination_grace_seconds(&self) -> i64 {
         let seconds = self.config.grace_period.as_secs().saturating_add(SHUTDOWN_SECONDS);
         i64::try_from(seconds).unwrap_or(i64::MAX)
@@ -275,6 +248,51 @@ impl OperatorPod<'_> {
             label_selector: Some(pod_selector(self.operator)),
             ..Default::default()
         }
+    }
+}
+
+/// A pod that carries out one of the operator's commands, with the flags of the Deployment.
+pub(super) fn command_pod(rollout: &Rollout, command: &str, account: &str) -> PodSpec {
+    let mut container = container(rollout);
+    container.args.get_or_insert_default().insert(0, command.into());
+    PodSpec { restart_policy: Some("Never".into()), ..pod(rollout, container, account) }
+}
+
+/// What each pod with the operator's image has.
+fn pod(rollout: &Rollout, container: Container, account: &str) -> PodSpec {
+    let security_context = PodSecurityContext {
+        run_as_non_root: Some(true),
+        run_as_user: rollout.run_as_user(),
+        run_as_group: rollout.run_as_user(),
+        seccomp_profile: Some(SeccompProfile {
+            type_: "RuntimeDefault".into(),
+            ..Default::default()
+        }),
+        ..Default::default()
+    };
+    PodSpec {
+        containers: vec![container],
+        service_account_name: Some(account.into()),
+        security_context: Some(security_context),
+        // A Service named `operator` would inject `OPERATOR_*` variables into the pod, and the
+        // operator would read them as flags.
+        enable_service_links: Some(false),
+        ..Default::default()
+    }
+}
+
+/// What each container with the operator's image has.
+fn container(rollout: &Rollout) -> Container {
+    // `$` is escaped, or the kubelet would expand `$(NAME)`.
+    let arguments = rollout.arguments.iter().map(|argument| argument.replace('$', "$$"));
+    Container {
+        name: "operator".into(),
+        image: Some(rollout.image.clone()),
+        args: Some(arguments.collect()),
+        resources: Some(resources()),
+        security_context: Some(container_security_context()),
+        termination_message_policy: Some("FallbackToLogsOnError".into()),
+        ..Default::default()
     }
 }
 

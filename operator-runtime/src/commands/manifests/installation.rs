@@ -10,7 +10,7 @@ use super::{
     crd::crds_if_any,
     deployment::{Rollout, workload},
     manifest::Manifest,
-    monitoring, roles, webhooks,
+    monitoring, roles, rollback, webhooks,
 };
 use crate::{
     Error,
@@ -23,6 +23,8 @@ use crate::{
 pub(super) enum Purpose {
     /// The CRDs, and the viewer and editor roles for their objects.
     Crds,
+    /// The hook that checks the CRDs before a rollback. Only a chart has it.
+    RollbackHook,
     /// The ServiceMonitor, and the Service that it scrapes.
     ServiceMonitor,
     /// The alerts.
@@ -80,6 +82,18 @@ impl Installation {
             installation.add(Purpose::PrometheusRule, vec![rule]);
         }
         installation.add(Purpose::Operator, workload);
+        Ok(installation)
+    }
+
+    /// The objects of a Helm chart.
+    pub(super) fn for_helm(
+        config: &Config,
+        registry: &Registry,
+        rollout: &Rollout,
+    ) -> Result<Self, Error> {
+        let mut installation = Self::new(config, registry, rollout)?;
+        let hook = rollback::hook(config, &registry.name, rollout, &crds_if_any(config)?);
+        installation.add(Purpose::RollbackHook, hook);
         Ok(installation)
     }
 

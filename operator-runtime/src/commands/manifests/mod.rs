@@ -14,6 +14,7 @@ mod manifest;
 mod monitoring;
 pub(crate) mod permissions;
 mod roles;
+mod rollback;
 mod webhooks;
 
 use std::collections::BTreeMap;

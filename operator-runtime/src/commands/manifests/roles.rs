@@ -94,8 +94,8 @@ fn belongs_in(webhook_role: &str, permission: &Permission) -> bool {
     permission.namespace.is_none() && (is_for_configurations || is_for_role)
 }
 
-/// Builds roles that are bound to the operator's ServiceAccount.
-struct OperatorRoles<'a> {
+/// Builds roles that are bound to one of the operator's ServiceAccounts.
+pub(super) struct OperatorRoles<'a> {
     operator: &'a OperatorName,
     /// The name of every role and binding.
     name: String,
@@ -116,6 +116,19 @@ impl<'a> OperatorRoles<'a> {
         Self { operator, name, account }
     }
 
+    /// Roles for another account than that of the operator's pods. `purpose` ends their name.
+    pub(super) fn for_account(
+        operator: &'a OperatorName,
+        own_namespace: &str,
+        account: &str,
+        purpose: &str,
+    ) -> Self {
+        let mut roles = Self::new(operator, own_namespace);
+        roles.name += &format!(":{purpose}");
+        roles.account.name = account.into();
+        roles
+    }
+
     /// A Role and its RoleBinding.
     fn in_namespace(&self, namespace: &str, rules: Vec<PolicyRule>) -> [Manifest; 2] {
         let metadata = metadata_in(self.operator, namespace, &self.name);
@@ -129,7 +142,7 @@ impl<'a> OperatorRoles<'a> {
     }
 
     /// A ClusterRole and its ClusterRoleBinding.
-    fn cluster_wide(&self, rules: Vec<PolicyRule>) -> [Manifest; 2] {
+    pub(super) fn cluster_wide(&self, rules: Vec<PolicyRule>) -> [Manifest; 2] {
         let metadata = cluster_metadata(self.operator, &self.name);
         let role =
             ClusterRole { metadata: metadata.clone(), rules: Some(rules), ..Default::default() };

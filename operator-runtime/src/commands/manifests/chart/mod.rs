@@ -25,6 +25,11 @@ use self::{
 use super::{Files, Installation, Rollout, installation::Purpose, manifest::CRD_KIND, yaml};
 use crate::{Error, config::Config, registry::Registry};
 
+/// `lookup` finds nothing under `helm template`. Whoever applies that output runs no Helm hooks, and
+/// would start the hook's Job at each apply.
+const HAS_CRDS_AND_A_CLUSTER: &str =
+    r#"and .Values.crds.enabled (lookup "v1" "ServiceAccount" .Release.Namespace "")"#;
+
 /// What becomes of the descriptions in the chart's CRDs.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Descriptions {
@@ -59,11 +64,11 @@ pub(crate) fn files(
         config.namespaces.names.clear();
     }
     // If the chart's user cannot choose the namespaces, the two installations are the same.
-    let mut for_all = Installation::new(&config, registry, &rollout)?;
+    let mut for_all = Installation::for_helm(&config, registry, &rollout)?;
     if user_chooses_namespaces {
         config.namespaces.names = vec![WATCHED_NAMESPACE.into()];
     }
-    let mut for_listed = Installation::new(&config, registry, &rollout)?;
+    let mut for_listed = Installation::for_helm(&config, registry, &rollout)?;
     if descriptions == Descriptions::Removed {
         for (_, manifest) in for_all.manifests.iter_mut().chain(&mut for_listed.manifests) {
             if manifest.kind == CRD_KIND {
@@ -164,6 +169,7 @@ impl Variants {
             Purpose::Crds => "crds",
             Purpose::ServiceMonitor => "serviceMonitor",
             Purpose::PrometheusRule => "prometheusRule",
+            Purpose::RollbackHook => return helm_if(HAS_CRDS_AND_A_CLUSTER, &text),
             Purpose::Operator => return text,
         };
         helm_if(&format!(".Values.{section}.enabled"), &text)

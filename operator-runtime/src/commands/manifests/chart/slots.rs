@@ -43,7 +43,9 @@ pub(super) fn template_of(manifest: &Manifest) -> Result<String, Error> {
         // survive `helm uninstall`, because deleting a CRD deletes all of its objects.
         CRD_KIND => object["metadata"]["annotations"]["helm.sh/resource-policy"] = "keep".into(),
         "Deployment" => add_deployment_slots(&mut object, &mut template),
-        "ServiceAccount" => {
+        "Job" => add_pod_slots(&mut object["spec"]["template"], &mut template),
+        // The account of a hook has the hook's annotations instead.
+        "ServiceAccount" if object["metadata"]["annotations"].is_null() => {
             let slot = Slot::With(".Values.serviceAccountAnnotations");
             object["metadata"]["annotations"] = template.placeholder(slot);
         }
@@ -89,8 +91,10 @@ fn add_labels(object: &mut Value, chart_value: &str, template: &mut Template) {
 fn add_deployment_slots(deployment: &mut Value, template: &mut Template) {
     let spec = &mut deployment["spec"];
     spec["replicas"] = template.placeholder(Slot::Inline("{{ int .Values.replicaCount }}".into()));
+    add_pod_slots(&mut spec["template"], template);
+}
 
-    let pod = &mut spec["template"];
+fn add_pod_slots(pod: &mut Value, template: &mut Template) {
     add_labels(pod, ".Values.podLabels", template);
     pod["metadata"]["annotations"] = template.placeholder(Slot::With(".Values.podAnnotations"));
 

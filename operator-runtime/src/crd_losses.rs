@@ -1,4 +1,4 @@
-//! Keeps `--install-crds` from installing a CRD that would cost stored data.
+//! Finds the stored data that a CRD would cost, for `--install-crds` and the command `check-crds`.
 //!
 //! After a rollback, the older release would apply its older CRD. The API server accepts a schema
 //! that lacks a field, and then erases that field at each object's next write. It also lets a
@@ -19,18 +19,32 @@ use serde_json::Value;
 
 use crate::commands::manifests::Crd;
 
-/// The ways out, after a refusal to drop a field.
-const WAYS_OUT: &str = "To keep the installed CRD, start without --install-crds. To drop the field, \
-                        apply the output of the command `crds` yourself";
+/// Why a CRD must not replace the installed CRD.
+pub(crate) enum Loss {
+    /// An object has a field that the CRD drops, or it cannot be told whether one has.
+    Field(String),
+    /// The CRD drops a version that objects need. The text says what to do first.
+    Version(String),
+}
 
-/// Says why `crd` must not replace the installed CRD. Returns `None` if it may.
-pub(super) async fn find(api: &Api, crd: &Crd) -> Result<Option<String>, Failure> {
+impl Loss {
+    /// `ways_out` says how the caller's user can keep a field.
+    pub(crate) fn explain(&self, ways_out: &str) -> String {
+        match self {
+            Self::Field(what) => format!("{what}. {ways_out}"),
+            Self::Version(what) => what.clone(),
+        }
+    }
+}
+
+/// Returns `None` if `crd` may replace the installed CRD.
+pub(crate) async fn find(api: &Api, crd: &Crd) -> Result<Option<Loss>, Failure> {
     let Some(installed) = api.get_optional(&format!("{CRDS}/{}", crd.name)).await? else {
         return Ok(None);
     };
-    // The server refuses such a CRD by itself, and its objects may be unreadable to this release.
-    if !CrdChange::between(&installed, &crd.value).refusals.is_empty() {
-        return Ok(None);
+    // The server would refuse such a CRD, and its objects may be unreadable to this release.
+    if let Some(refusal) = CrdChange::between(&installed, &crd.value).refusals.pop() {
+        return Ok(Some(Loss::Version(refusal)));
     }
     let Some(versions) = installed["spec"]["versions"].as_array() else { return Ok(None) };
     let mut dropped: Vec<_> = versions.iter().filter_map(|it| it["name"].as_str()).collect();
@@ -62,14 +76,14 @@ struct Check<'a> {
 }
 
 impl Check<'_> {
-    async fn run(&self, api: &Api) -> Result<Option<String>, Failure> {
+    async fn run(&self, api: &Api) -> Result<Option<Loss>, Failure> {
         let Some(dropped) = self.first_dropped() else { return Ok(None) };
         match self.first_loss(api).await {
-            Err(failure) if *failure.cause() == Cause::Rbac => Ok(Some(format!(
+            Err(failure) if *failure.cause() == Cause::Rbac => Ok(Some(Loss::Field(format!(
                 "it drops {dropped}, and the operator may not list {} in all namespaces to see \
-                 whether an object has that. {WAYS_OUT}",
+                 whether an object has that",
                 self.id
-            ))),
+            )))),
             result => result,
         }
     }
@@ -84,7 +98,7 @@ impl Check<'_> {
         self.dropped_versions.first().map(|version| format!("the version {version}"))
     }
 
-    async fn first_loss(&self, api: &Api) -> Result<Option<String>, Failure> {
+    async fn first_loss(&self, api: &Api) -> Result<Option<Loss>, Failure> {
         let mut pages = Pages::new(self.id.collection_path(None), Selection::default());
         while let Some(page) = pages.fetch(api).await? {
             if let Some(loss) = pages.read(&page)?.iter().find_map(|object| self.loss_of(object)) {
@@ -94,7 +108,7 @@ impl Check<'_> {
         Ok(None)
     }
 
-    fn loss_of(&self, object: &RawObject<'_>) -> Option<String> {
+    fn loss_of(&self, object: &RawObject<'_>) -> Option<Loss> {
         let name = match &*object.meta("namespace") {
             "" => object.meta("name").into_owned(),
             namespace => format!("{namespace}/{}", object.meta("name")),
@@ -102,18 +116,18 @@ impl Check<'_> {
         let mut versions = managed_fields::versions_named_by(object);
         versions.retain(|version| self.dropped_versions.contains(&version.as_str()));
         if let Some(version) = versions.first() {
-            return Some(format!(
+            return Some(Loss::Version(format!(
                 "it drops {version}, in which a client has written {name}. While a release that \
                  has both versions is running, run the command `migrate`, then deploy this one"
-            ));
+            )));
         }
         let Some(value) = json::parse(object.compact(&self.id.api_version(), "")) else {
-            return Some(format!("{name} is nested too deeply to be checked. {WAYS_OUT}"));
+            return Some(Loss::Field(format!("{name} is nested too deeply to be checked")));
         };
         let lost = lost_values(self.old_schema, self.new_schema, value);
         if lost.is_empty() {
             return None;
         }
-        Some(format!("it would erase {} from {name}. {WAYS_OUT}", lost.join(", ")))
+        Some(Loss::Field(format!("it would erase {} from {name}", lost.join(", "))))
     }
 }

@@ -1,0 +1,28 @@
+//! The command `check-crds`: tells whether this release's CRDs can replace the installed ones at no
+//! cost to stored data. The Helm chart runs it before a rollback.
+
+use serde_json::json;
+
+use super::{CommandContext, Report, cannot};
+use crate::{Error, commands::manifests::crds_if_any, crd_losses};
+
+const KEEP_INSTALLED: &str =
+    "To keep that data, deploy this release with the CRD that is installed";
+
+pub(crate) async fn run(context: &CommandContext) -> Result<Report, Error> {
+    let mut text = String::new();
+    let mut problems = Vec::new();
+    for crd in crds_if_any(&context.config)? {
+        let action = format!("check the CRD {}", crd.name);
+        match crd_losses::find(&context.api, &crd).await.map_err(cannot(action))? {
+            None => text += &format!("The CRD {} is safe to apply.\n", crd.name),
+            Some(loss) => {
+                let why = loss.explain(KEEP_INSTALLED);
+                text += &format!("The CRD {} must not be applied: {why}.\n", crd.name);
+                problems.push(json!({"crd": crd.name, "message": why}));
+            }
+        }
+    }
+    let needs_attention = !problems.is_empty();
+    Ok(Report { text, json: json!({"problems": problems}), needs_attention })
+}
