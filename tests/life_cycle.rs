@@ -233,11 +233,17 @@ impl Editor {
     ) -> Result<Value, operator_testkit::Error> {
         let name = original["metadata"]["name"].as_str().unwrap();
         let api_version = api.get(name).await?.unwrap_or_default()["apiVersion"].take();
+        // Like a manifest in Git, the client keeps the field's name for as long as it uses v1.
+        let mut spec = original["spec"].clone();
+        if api_version == "beams.example.com/v2" {
+            spec = json!({"length": LENGTH});
+        }
+        spec["note"] = number.to_string().into();
         let beam = json!({
             "apiVersion": api_version,
             "kind": "Beam",
             "metadata": {"name": name},
-            "spec": {"note": number.to_string()},
+            "spec": spec,
         });
         api.apply(beam).await
     }

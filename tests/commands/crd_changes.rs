@@ -166,7 +166,7 @@ async fn uninstall_changes_nothing_until_a_crd_with_two_versions_is_migrated() {
     // It is now stored in v2, and its `managedFields` still name v1.
     let beams = beams(&harness, "v2");
     let mut second = start(BeamRelease::STORES_V2, harness.namespace()).await;
-    beams.until("a", |beam| record(beam)["version"] == "v2").await.unwrap();
+    beams.patch("a", json!({"spec": {"note": "edited"}})).await.unwrap();
     second.stop().await;
     let before = beams.get("a").await.unwrap().unwrap();
     assert_refused(&["uninstall"]);
@@ -181,6 +181,28 @@ async fn uninstall_changes_nothing_until_a_crd_with_two_versions_is_migrated() {
     let freed = beams.get("a").await.unwrap().unwrap();
     assert!(finalizers(&freed).is_empty());
     assert_says!(freed["metadata"]["managedFields"], "operator-testkit", "f:length");
+}
+
+#[tokio::test]
+async fn an_edit_in_the_older_version_keeps_what_only_one_version_has() {
+    let harness = harness!(Arc::new(ControlPlane::start().await.unwrap()));
+    let url = format!("https://{}", free_address());
+    let flags = ["--install-crds", "--webhook-url", &url];
+    let _program = Program::start(command(&harness, BeamRelease::STORES_V2).args(flags)).await;
+    let (v1, v2) = (beams(&harness, "v1"), beams(&harness, "v2"));
+    until("a creation", async || v1.apply(beam(json!({"meters": 7}))).await.ok()).await.unwrap();
+    v2.until("a", |beam| beam["status"].is_object()).await.unwrap();
+    let coated = v2.patch("a/status", json!({"status": {"coating": "zinc"}})).await.unwrap();
+
+    // The manifest still has the field's old name.
+    let edited = v1.apply(beam(json!({"meters": 8}))).await.unwrap();
+    assert_eq!(edited["spec"], json!({"meters": 8}));
+    v1.patch("a", json!({"metadata": {"labels": {"a": "b"}}})).await.unwrap();
+    let stored = v2.get("a").await.unwrap().unwrap();
+    assert_eq!(stored["spec"], json!({"length": 8}));
+    assert_eq!(stored["status"], coated["status"]);
+
+    assert_eq!(v1.apply(beam(json!({"size": 9}))).await.unwrap()["spec"], json!({"size": 9}));
 }
 
 mod before_the_rename {

@@ -98,7 +98,7 @@ async fn five_hundred_objects_go_from_v1_to_v2_with_kill_9_on_the_way() {
     assert_says!(outcome(&mut release(BOTH, &["doctor"])).1, format!("migrate {CRD}"), "run `");
     assert_says!(
         Program::failure(&mut release("rods::v2", &["--install-crds"])).await,
-        "run the command `migrate`"
+        "run `migrate` first"
     );
     let (code, said) = outcome(&mut release(BOTH, &["migrate", "--dry-run"]));
     assert_eq!((code, managed_in_v1(&all("v2").await)), (0, COUNT), "{said}");

@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 use crate::{
     json::patch,
     plan::{Misfit, misfits},
+    schema::use_main_names,
 };
 
 /// Finds the shortest way from the version `from` to the version `to`.
@@ -55,12 +56,19 @@ pub fn finish_conversion(original: &Value, converted: &mut Value) {
     }
 }
 
-/// The members of the status of `original` that an object of another version can have too. `schema`
-/// is that version's. The server prunes what the other version lacks inside such a member.
-pub fn shared_status(original: &Value, schema: &Value) -> Map<String, Value> {
+/// The members of the status of `original` that an object of another version can have too, under
+/// their main names. `source_schema` is that of `original`, and `schema` that of the other version.
+/// The server prunes what the other version lacks inside such a member.
+pub fn shared_status(
+    original: &Value,
+    source_schema: &Value,
+    schema: &Value,
+) -> Map<String, Value> {
     let mut shared = Map::new();
     let Some(status_schema) = schema["properties"].get("status") else { return shared };
-    for (name, value) in patch::members(&original["status"]) {
+    let mut status = original["status"].clone();
+    use_main_names(&mut status, &source_schema["properties"]["status"]);
+    for (name, value) in patch::members(&status) {
         // A status that names no fields is a map, or free-form JSON.
         let is_named = status_schema.get("properties").is_none_or(|it| it.get(name).is_some());
         let found = misfits(schema, &json!({"status": {name: value}}));
@@ -127,8 +135,13 @@ mod tests {
         let members = json!({"id": text, "size": text, "disk": {"properties": {"size": text}}});
         let schema = json!({"properties": {"status": {"properties": members, "required": ["x"]}}});
         let original = json!({"status": {"id": "a", "size": 1, "disk": {"size": 1}, "gone": 1}});
-        assert_eq!(json!(shared_status(&original, &schema)), json!({"id": "a"}));
-        assert!(shared_status(&original, &json!({})).is_empty());
+        assert_eq!(json!(shared_status(&original, &json!({}), &schema)), json!({"id": "a"}));
+        assert!(shared_status(&original, &schema, &json!({})).is_empty());
+
+        let renamed = json!({"serial": {"description": "Another name for `id`."}});
+        let renamed = json!({"properties": {"status": {"properties": renamed}}});
+        let original = json!({"status": {"serial": "a"}});
+        assert_eq!(json!(shared_status(&original, &renamed, &schema)), json!({"id": "a"}));
     }
 
     #[test]

@@ -3,10 +3,11 @@
 //!
 //! This file is about admission: which updates are allowed without calling a handler, whether a
 //! request passes a handler's `field`, and what a request changes. Conversion is in
-//! `conversion.rs` and `ca_bundle.rs`.
+//! `conversion.rs`, `round_trip.rs` and `ca_bundle.rs`.
 
 mod ca_bundle;
 mod conversion;
+mod round_trip;
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -14,6 +15,7 @@ use serde_json::{Map, Value, json};
 pub use self::{
     ca_bundle::disown_ca_bundle,
     conversion::{chain, finish_conversion, shared_status},
+    round_trip::{RoundTrip, TooLarge},
 };
 use crate::{
     json::{digest::DigestKey, patch},

@@ -1,8 +1,10 @@
 //! Looks up a field's path in an OpenAPI schema, to catch a `field` or `sensitive` that is
 //! misspelt, or that misses an alias.
 
-use operator_core::syntax::{nearest::nearest, path::FieldPath};
-use serde::Deserialize;
+use operator_core::{
+    schema::{aliases, main_name},
+    syntax::{nearest::nearest, path::FieldPath},
+};
 use serde_json::Value;
 
 /// Says why no object with this schema can have a field at `keys`, in words that follow "the
@@ -31,18 +33,19 @@ pub(crate) fn rules_out(schema: &Value, keys: &[String]) -> Option<String> {
 }
 
 /// The paths under which an object can also have the field at `keys`, because one of those keys has
-/// an alias. A schema has a rule against each pair of names of one field.
+/// an alias.
 pub(super) fn other_names(mut schema: &Value, keys: &[String]) -> Vec<FieldPath> {
     let mut paths = Vec::new();
     for (depth, key) in keys.iter().enumerate() {
         while schema["type"] == "array" {
             schema = &schema["items"];
         }
-        for rule in schema["allOf"].as_array().into_iter().flatten() {
-            let Ok(pair) = <[String; 2]>::deserialize(&rule["not"]["required"]) else { continue };
-            let Some(position) = pair.iter().position(|name| name == key) else { continue };
+        let main_name = main_name(schema, key);
+        let its_aliases =
+            aliases(schema).filter(|(_, main)| *main == main_name).map(|(alias, _)| alias);
+        for name in its_aliases.chain([main_name]).filter(|name| name != key) {
             let mut renamed = keys.to_vec();
-            renamed[depth].clone_from(&pair[1 - position]);
+            renamed[depth] = name.into();
             paths.push(FieldPath::of(renamed));
         }
         schema = schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use kube::core::{Status, conversion::ConversionRequest};
 use operator_core::{
-    admission::{finish_conversion, shared_status},
+    admission::{RoundTrip, finish_conversion, shared_status},
     object::{Object, managed_fields::may_be_pruned},
     redact::one_line,
     schema::partial::{PLACEHOLDERS, common, completed},
@@ -100,13 +100,14 @@ async fn convert(
     let kind = &original["kind"];
     // An object without an `apiVersion` has no route, and gets the error below.
     let from = original["apiVersion"].as_str().unwrap_or_default();
-    let Some(route) = Route::find(env, registry, kind.as_str(), from, desired) else {
+    let Some(mut route) = Route::find(env, registry, kind.as_str(), from, desired) else {
         return Err(format!("this operator does not convert {kind} from {from} to {desired}"));
     };
     if from == desired {
         return Ok(original.clone());
     }
 
+    let no_handler = "";
     let mut converted = if let Some(converted) = route.run_with_placeholders(original).await {
         converted
     } else if route.spec_was_pruned(original) {
@@ -119,12 +120,14 @@ async fn convert(
         // fails here, with the function's own error.
         let result = route.run(original.clone()).await;
         if let Err(why) = &result {
-            let no_handler = "";
             span(&object, no_handler).in_scope(|| tracing::warn!("{}", one_line(why)));
         }
         result?
     };
     route.carry_over_status(original, &mut converted);
+    if let Err(too_large) = route.round_trip().complete(original, &mut converted) {
+        span(&object, no_handler).in_scope(|| tracing::warn!("{too_large}"));
+    }
     Ok(converted)
 }
 
@@ -139,6 +142,8 @@ struct Route<'a> {
     source_schema: &'a Value,
     /// The OpenAPI schema of the version that the route leads to.
     target_schema: &'a Value,
+    /// Whether each function that has been called has returned a status.
+    is_status_returned: bool,
 }
 
 impl<'a> Route<'a> {
@@ -162,6 +167,7 @@ impl<'a> Route<'a> {
                     steps: [&source_routes.to_stored[..], &target_routes.from_stored[..]].concat(),
                     source_schema: conversion.schemas.get(from).unwrap_or(&Value::Null),
                     target_schema: conversion.schemas.get(to).unwrap_or(&Value::Null),
+                    is_status_returned: true,
                 });
             }
         }
@@ -169,10 +175,10 @@ impl<'a> Route<'a> {
     }
 
     /// Passes an object through each function of the route.
-    async fn run(&self, object: Value) -> Result<Value, String> {
+    async fn run(&mut self, object: Value) -> Result<Value, String> {
         let mut object = Object::from(object);
-        for index in &self.steps {
-            let function = &self.registry.webhooks[*index];
+        for index in self.steps.clone() {
+            let function = &self.registry.webhooks[index];
             let span = span(&object, &function.handler.key);
             match self.call(function, &object).instrument(span).await {
                 Ok(converted) => object = converted,
@@ -183,7 +189,7 @@ impl<'a> Route<'a> {
     }
 
     /// Calls one conversion function.
-    async fn call(&self, function: &Function, object: &Object) -> Result<Object, String> {
+    async fn call(&mut self, function: &Function, object: &Object) -> Result<Object, String> {
         check_ready(self.env, self.registry, function)?;
         let json = object.value().to_string().into_bytes().into();
         let decoded = ObjectMatcher::new(std::slice::from_ref(function), json, None, object)
@@ -202,16 +208,37 @@ impl<'a> Route<'a> {
 
     /// If a function has returned no status, gives its result the status fields that both versions
     /// have. Otherwise each edit through another version would erase the stored status.
-    fn keep_status(&self, original: &Value, converted: &mut Value) {
-        if !converted["status"].is_null() {
+    fn keep_status(&mut self, original: &Value, converted: &mut Value) {
+        // `Some(Default::default())` says no more than `None` does.
+        if !converted["status"].is_null() && converted["status"] != json!({}) {
             return;
         }
-        let Some(api_version) = converted["apiVersion"].as_str() else { return };
-        let Some(schema) = self.conversion.schemas.get(api_version) else { return };
-        let status = shared_status(original, schema);
+        self.is_status_returned = false;
+        let status = shared_status(original, self.schema_of(original), self.schema_of(converted));
         if !status.is_empty() {
             converted["status"] = status.into();
         }
+    }
+
+    fn schema_of(&self, object: &Value) -> &'a Value {
+        let api_version = object["apiVersion"].as_str().unwrap_or_default();
+        self.conversion.schemas.get(api_version).unwrap_or(&Value::Null)
+    }
+
+    fn round_trip(&self) -> RoundTrip<'_> {
+        RoundTrip {
+            operator: &self.registry.name,
+            source_schema: self.source_schema,
+            target_schema: self.target_schema,
+            is_status_returned: self.is_status_returned,
+            common_members: self.kstatus_members(),
+        }
+    }
+
+    /// The members that the SDK adds to each version's status, if kstatus is on.
+    fn kstatus_members(&self) -> &'static [&'static str] {
+        let has_kstatus = self.registry.kstatus.contains(&self.conversion.stored);
+        if has_kstatus { &[CONDITIONS, OBSERVED_GENERATION] } else { &[] }
     }
 
     /// The message for the client, without any of the object's secret values that `why` may quote.
@@ -226,7 +253,7 @@ impl<'a> Route<'a> {
     ///
     /// The object is converted twice, with different placeholders in the missing fields. Whatever
     /// differs between the two results came from a placeholder, and is left out.
-    async fn run_with_placeholders(&self, object: &Value) -> Option<Value> {
+    async fn run_with_placeholders(&mut self, object: &Value) -> Option<Value> {
         // If the object was not pruned, only its status is filled in. A stored spec that lacks a
         // field is an error to report, because a guess could lose data.
         let only_status = json!({"properties": {"status": status_schema(self.source_schema)}});
@@ -261,15 +288,16 @@ impl<'a> Route<'a> {
     fn carry_over_status(&self, original: &Value, converted: &mut Value) {
         let status = &original["status"];
         let Value::Object(fields) = status else { return };
-        let has_kstatus = self.registry.kstatus.contains(&self.conversion.stored);
         let is_partial = lacks_required_fields(status, status_schema(self.source_schema));
-        let shared =
-            if is_partial { shared_status(original, self.target_schema) } else { Map::new() };
+        let shared = if is_partial {
+            shared_status(original, self.source_schema, self.target_schema)
+        } else {
+            Map::new()
+        };
         for (name, value) in fields {
             let was_lost = !value.is_null() && converted["status"][name].is_null();
-            let is_kstatus_field =
-                has_kstatus && (name == CONDITIONS || name == OBSERVED_GENERATION);
-            let can_copy = is_kstatus_field || shared.contains_key(name);
+            let can_copy =
+                self.kstatus_members().contains(&name.as_str()) || shared.contains_key(name);
             if was_lost && can_copy {
                 set_member(&mut converted["status"], name, value.clone());
             }

@@ -7,11 +7,15 @@
 //! serde refuses a struct that has a field under two names. So the schema refuses that too, and
 //! gives such a field no default, which the server would put beside the other name.
 
+mod names;
 mod probe;
 
 use serde_json::{Value, json};
 
-pub use self::probe::Probed;
+pub use self::{
+    names::{aliases, main_name, use_aliases, use_main_names},
+    probe::Probed,
+};
 use crate::json::patch;
 
 /// In a probe's path, this key stands for each item of a list and each value of a map.
@@ -116,7 +120,7 @@ fn add_to_variant(schema: &mut Value, name: &str, aliases: &[&str]) {
 
 fn copy_property(schema: &mut Value, name: &str, aliases: &[&str]) {
     let Some(mut copy) = schema["properties"][name].as_object().cloned() else { return };
-    copy.insert("description".into(), format!("Another name for `{name}`.").into());
+    copy.insert("description".into(), names::description(name).into());
     for alias in aliases {
         schema["properties"][alias] = copy.clone().into();
     }

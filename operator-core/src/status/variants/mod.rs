@@ -100,7 +100,7 @@ fn displace_by_schema(stored: &mut Value, change: &Value, schema: &Value) {
         });
     }
     // A renamed field may be stored under its alias, and cannot have both names.
-    for [name, alias] in exclusive_names(schema) {
+    for (alias, name) in crate::schema::aliases(schema) {
         if !change[name].is_null() {
             old.remove(alias);
         }
@@ -112,15 +112,6 @@ fn displace_by_schema(stored: &mut Value, change: &Value, schema: &Value) {
             displace_by_schema(stored_field, field_change, field_schema);
         }
     }
-}
-
-/// The pairs of fields that `schema` refuses together. For a field with `#[serde(alias)]`, the name
-/// that a result has comes first.
-fn exclusive_names(schema: &Value) -> impl Iterator<Item = [&str; 2]> {
-    patch::items(&schema["allOf"]).iter().filter_map(|rule| {
-        let [one, other] = patch::items(&rule["not"]["required"]) else { return None };
-        Some([one.as_str()?, other.as_str()?])
-    })
 }
 
 /// Whether `change` sets the field whose name is the string `name`.
