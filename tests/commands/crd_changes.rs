@@ -64,7 +64,9 @@ fn crds_refuses_a_change_that_would_cost_stored_data() {
     let (code, said) = crds(BeamRelease::STORES_V2, &[]);
     assert_says!(said, "warning", "cannot be rolled back");
     assert_eq!(code, 0);
-    assert_eq!(crds(BeamRelease::ONLY_V2, &[]), (0, String::new()));
+    let (code, said) = crds(BeamRelease::ONLY_V2, &[]);
+    assert_says!(said, "warning", "v1 is dropped", "`migrate`");
+    assert_eq!(code, 0);
 
     assert_eq!(crds(BeamRelease::FIRST, &["--allow-breaking"]).0, 0);
     assert_eq!(crds(BeamRelease::FIRST, &["--check"]).0, 0);

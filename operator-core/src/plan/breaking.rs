@@ -4,6 +4,8 @@
 //! In doubt the answer is that something could. For example, nobody can tell whether one `pattern`
 //! accepts all that another does, so each changed pattern counts.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use super::misfits::{Misfit, misfits};
@@ -74,6 +76,10 @@ fn field_schema<'a>(schema: &'a Value, name: &str) -> &'a Value {
 fn compare(old: &Value, new: &Value, path: &str, found: &mut Vec<Misfit>) {
     if has_narrower_type(old, new) {
         found.push(Misfit::Invalid(path.into(), "type"));
+        // The server also prunes the fields of a map that should now be something else.
+        if can_have_type(old, "object") {
+            compare_fields(old, new, path, found);
+        }
         return;
     }
     let known = with_all_of(&[old]);
@@ -271,9 +277,7 @@ fn meets_choice(known: &[&Value], rule: &Value, keyword: &str) -> bool {
     }
     let new_variants = variants(rule, keyword);
     if new_variants.is_empty() {
-        // This `not` forbids some fields together. An old object lacks each field that is new.
-        let is_new = |name| known.iter().all(|old| !field_schema(old, name).is_object());
-        return required(&rule[keyword]).any(is_new);
+        return never_meets(known, &rule[keyword]);
     }
     let has_variant_for = |known: &[&Value]| {
         new_variants.iter().any(|variant| unmet_at_any_depth(known, variant).is_none())
@@ -287,6 +291,24 @@ fn meets_choice(known: &[&Value], rule: &Value, keyword: &str) -> bool {
         !old_variants.is_empty()
             && old_variants.iter().all(|variant| has_variant_for(&[known, &[*variant]].concat()))
     })
+}
+
+/// Whether no old value meets `forbidden`, which is the schema inside a `not`.
+fn never_meets(known: &[&Value], forbidden: &Value) -> bool {
+    // `structural_enum` demands a type by forbidding bounds that no value of that type is within.
+    for ((lower, bounded_type), (upper, _)) in LOWER_BOUNDS.into_iter().zip(UPPER_BOUNDS) {
+        if *forbidden == json!({lower: 1, upper: 0}) {
+            return known.iter().any(|old| match type_of(old) {
+                Some("integer") => bounded_type == "number",
+                other => other == Some(bounded_type),
+            });
+        }
+    }
+    // Otherwise it forbids some fields together, such as two names of a renamed field.
+    let names: BTreeSet<_> = required(forbidden).collect();
+    let is_new = |name: &&str| known.iter().all(|old| !field_schema(old, name).is_object());
+    let was_forbidden = |old: &&Value| required(&old["not"]).collect::<BTreeSet<_>>() == names;
+    !names.is_empty() && (names.iter().any(is_new) || known.iter().any(was_forbidden))
 }
 
 fn variants<'a>(schema: &'a Value, keyword: &str) -> Vec<&'a Value> {
@@ -375,6 +397,27 @@ mod tests {
         let new =
             with(object(json!({"a": {"default": 1}, "b": inner})), json!({"required": ["a"]}));
         assert_eq!(possible_misfits(&spec(&old), &spec(&new)), []);
+    }
+
+    #[test]
+    fn a_second_rename_and_a_variant_with_fields_break_nothing() {
+        let fields = object(json!({"a": {}, "b": {}}));
+        let [old, new] = [["a", "b"], ["b", "a"]]
+            .map(|names| with(fields.clone(), json!({"allOf": [{"not": {"required": names}}]})));
+        assert_eq!(possible_misfits(&spec(&old), &spec(&new)), []);
+
+        let only_strings = json!({"enum": ["x"], "not": {"minLength": 1, "maxLength": 0}});
+        let variants = json!([{"not": only_strings}, {"not": {"required": ["a"]}}]);
+        let old = json!({"type": "string", "enum": ["x"]});
+        let new = json!({PRESERVE: true, "not": {"allOf": variants}});
+        assert_eq!(possible_misfits(&spec(&old), &spec(&new)), []);
+    }
+
+    #[test]
+    fn a_field_is_lost_also_inside_a_value_that_has_become_invalid() {
+        let (old, new) = (spec(&object(json!({"a": {}}))), spec(&json!({"type": "string"})));
+        assert!(possible_misfits(&old, &new).contains(&Misfit::Lost("spec.a".into())));
+        assert_eq!(lost_values(&old, &new, json!({"spec": {"a": 1}})), ["spec.a"]);
     }
 
     #[test]

@@ -76,8 +76,8 @@ fn check(schema: &Value, value: &Value, path: &str, found: &mut Vec<Misfit>) {
     }
     if let Some(keyword) = broken_rule(schema, value) {
         found.push(Misfit::Invalid(path.into(), keyword));
-        return;
     }
+    // The server prunes an invalid value too, and so empties a map that should be a string.
     match value {
         Value::Array(items) if schema["items"].is_object() => {
             for item in items {

@@ -58,6 +58,17 @@ impl Comparison {
                  `.crd`"
             ));
         }
+        for version in committed["spec"]["versions"].as_array().into_iter().flatten() {
+            if let Some(version) = version["name"].as_str()
+                && breaking.is_empty()
+                && CrdChange::schema(&crd.value, version).is_none()
+            {
+                self.warnings.push(format!(
+                    "{name}: {version} is dropped; in each cluster, first run `migrate` under a \
+                     release that has both versions"
+                ));
+            }
+        }
         self.breaking.extend(breaking.iter().map(|change| format!("{name}: {change}")));
     }
 }
