@@ -311,6 +311,9 @@ impl Collector<'_> {
         for crd in &self.config.crds {
             let name = crd.id.to_string();
             self.permissions.add(Target::crd(&name), &["get", "create", "patch"], "--install-crds");
+            // Before it drops a field or a version, it looks at the objects of all namespaces.
+            let objects = Target::all(&crd.id.group, &crd.id.plural);
+            self.permissions.add(objects, &["list"], "--install-crds");
         }
     }
 }
