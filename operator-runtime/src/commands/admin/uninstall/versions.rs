@@ -27,9 +27,10 @@ pub(super) async fn prepare(
     let Some(crd) = converted_crd(context, &resource.id).await? else { return Ok(None) };
     resource.id.version = crd.storage_version().into();
     let refusal = format!(
-        "objects of {} still need the operator to convert them from another version. Run the \
-         command `migrate` while the operator runs, then stop the operator and run this again",
-        resource.id
+        "objects of {} still need the operator to convert them from another version. Have your \
+         handlers and clients use {}, and run the command `migrate` while the operator runs. Then \
+         stop the operator and run this again",
+        resource.id, resource.id.version
     );
 
     let mut needs_conversion = crd.stored_versions() != [crd.storage_version()];
