@@ -207,6 +207,56 @@ async fn an_edit_in_the_older_version_keeps_what_only_one_version_has() {
     assert_eq!(v1.apply(beam(json!({"size": 9}))).await.unwrap()["spec"], json!({"size": 9}));
 }
 
+mod names_that_miss_an_alias {
+    use super::*;
+
+    #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    #[kube(group = "aliases.example.com", version = "v1", kind = "Pool", namespaced)]
+    #[kube(scale(spec_replicas_path = ".spec.size", status_replicas_path = ".status.size"))]
+    #[kube(status = "PoolStatus")]
+    pub struct PoolSpec {
+        #[serde(alias = "workers")]
+        size: u32,
+    }
+
+    #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    pub struct PoolStatus {
+        size: u32,
+    }
+
+    #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    #[kube(group = "aliases.example.com", version = "v1", kind = "Vault", namespaced)]
+    pub struct VaultSpec {
+        login: Login,
+    }
+
+    #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    enum Login {
+        #[serde(alias = "Key")]
+        Token { text: String },
+    }
+
+    #[on::create(sensitive = "spec.login.Token")]
+    async fn open(_vault: &Vault) {}
+
+    #[tokio::test]
+    async fn stop_the_start() {
+        let harness = harness!();
+        let refusal = async |operator: Operator| {
+            let running = operator
+                .install_crds()
+                .run(harness.client().clone(), tokio::time::sleep(Duration::from_secs(30)));
+            running.await.unwrap_err().to_string()
+        };
+        assert_says!(refusal(harness.operator().crd::<Pool>()).await, "spec.workers", "scaled");
+        assert_says!(
+            refusal(harness.operator().crd::<Vault>()).await,
+            "spec.login.Key",
+            "list both"
+        );
+    }
+}
+
 mod before_the_rename {
     use super::*;
 

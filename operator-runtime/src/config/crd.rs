@@ -60,12 +60,25 @@ impl CrdSource {
             let Some(validation) = &mut version.schema else { continue };
             let Some(derived) = &validation.open_api_v3_schema else { continue };
             let mut schema = self.with_aliases(derived);
+            if let Some(scale) = version.subresources.as_ref().and_then(|it| it.scale.as_ref()) {
+                self.check_scale_has_no_alias(&scale.spec_replicas_path)?;
+            }
             make_exact(&mut schema);
             structural::check(&schema).map_err(|why| self.refuse(why))?;
             let corrected = serde_json::from_value(schema).map_err(|why| self.refuse(why))?;
             validation.open_api_v3_schema = Some(corrected);
         }
         Ok(definition)
+    }
+
+    /// `kubectl scale` and autoscalers know one name, and cannot write to an object with the other.
+    fn check_scale_has_no_alias(&self, replicas_path: &str) -> Result<(), Error> {
+        let path = FieldPath::of(replicas_path.split('.').skip(1));
+        let Some(other) = self.other_names(&path).pop() else { return Ok(()) };
+        Err(self.refuse(format!(
+            "an object with {other} could not be scaled through {path}; rename that field in a new \
+             version of the CRD, and not with an alias"
+        )))
     }
 
     fn with_aliases(&self, derived: &JSONSchemaProps) -> Value {
