@@ -118,15 +118,19 @@ fn foreign_writer_of_record<'e>(entries: &'e [Entry], operator: &OperatorName) -
     foreign
 }
 
-/// The field manager of somebody else that has written `object` last. `object` is as the API
-/// server sent it, with its `managedFields`.
-pub fn last_foreign_writer<'o>(object: &'o Value, operator: &OperatorName) -> Option<&'o str> {
+/// The field managers of others that have written `object` last. There can be several, since the
+/// times are in whole seconds. `object` is as the API server sent it, with its `managedFields`.
+pub fn last_foreign_writers<'o>(object: &'o Value, operator: &OperatorName) -> Vec<&'o str> {
     let entries = patch::items(&object["metadata"]["managedFields"]).iter();
-    let writers =
-        entries.filter_map(|entry| Some((entry["time"].as_str(), entry["manager"].as_str()?)));
-    let foreign = writers.filter(|(_, manager)| !manager.starts_with(operator.as_str()));
+    let mut writers: Vec<_> = entries
+        .filter_map(|entry| Some((entry["time"].as_str(), entry["manager"].as_str()?)))
+        .filter(|(_, manager)| !manager.starts_with(operator.as_str()))
+        .collect();
     // The times are all in UTC, so their order is that of their text.
-    foreign.max_by_key(|(time, _)| *time).map(|(_, manager)| manager)
+    writers.sort_unstable();
+    writers.dedup();
+    let latest = writers.last().map(|(time, _)| *time);
+    writers.into_iter().filter(|(time, _)| Some(*time) == latest).map(|(_, name)| name).collect()
 }
 
 impl Object {

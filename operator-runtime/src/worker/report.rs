@@ -45,12 +45,12 @@ impl Pass<'_> {
     /// the object is read once to find out who the rival is.
     pub(super) async fn name_the_rival(&mut self) {
         let object = self.cluster.api.get_optional(&self.object_path()).await.ok().flatten();
-        let rival = object
-            .as_ref()
-            .and_then(|object| writers::last_foreign_writer(object, &self.cluster.name));
+        let object = object.unwrap_or_default();
+        let rivals = writers::last_foreign_writers(&object, &self.cluster.name);
+        let rivals: Vec<_> = rivals.iter().map(|rival| format!("{rival:?}")).collect();
         for mut notice in std::mem::take(&mut self.about_a_rival) {
-            if let Some(rival) = rival {
-                notice.message += &format!("; the last other writer was {rival:?}");
+            if !rivals.is_empty() {
+                notice.message += &format!("; the last other writer was {}", rivals.join(" or "));
             }
             publish(self.cluster, self.resource, &self.object, notice);
         }
