@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// A value in memory for one object, shared by its handlers. It starts as `T::default()`, and is
-/// dropped with the object or the process.
+/// dropped with the object or the process. An object has one value for each type `T`.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -54,12 +54,8 @@ impl<T: Default + Send + 'static> Extract for Memo<T> {
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let (scope, _) = context.scope()?;
         let memos = scope.memos.as_ref().ok_or_else(|| undeclared("Memo"))?;
-        let memo = Arc::clone(
-            memos
-                .lock()
-                .entry(TypeId::of::<T>())
-                .or_insert_with(|| Erased::new(Arc::new(Mutex::<T>::default()))),
-        );
+        let new_value = || Erased::new(Arc::new(Mutex::<T>::default()));
+        let memo = Arc::clone(&memos.get_or_insert(TypeId::of::<T>(), new_value));
         memo.downcast().map(Self).map_err(|_| undeclared("Memo"))
     }
 }

@@ -144,7 +144,7 @@ pub(crate) struct ObjectScope {
     pub(crate) object: Arc<Object>,
     pub(crate) edit: Arc<PatchSink>,
     /// The values behind the object's `Memo`s. `None` if the handler needs none.
-    pub(crate) memos: Option<Memos>,
+    pub(crate) memos: Option<Arc<Memos>>,
     /// Where the handler's writes of children are noted, so that they do not wake it again.
     pub(crate) own_writes: Option<OwnWrites>,
     /// What the object's handlers share about its children. `None` if the handler has no

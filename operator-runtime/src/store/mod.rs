@@ -21,6 +21,7 @@ mod inbox;
 mod index;
 mod json;
 mod limiter;
+mod memos;
 mod objects;
 mod observe;
 mod presence;
@@ -46,12 +47,13 @@ pub(crate) use self::{
     index::{AnyIndex, Rows, Table},
     json::{Json, StoredObject},
     limiter::{Limiter, Ticket},
+    memos::Memos,
     objects::{Delta, Store, StoreOptions},
     observe::Observation,
     presence::Presence,
     queue::{Queue, QueueState},
     references::{Dependencies, Dependency, Found, Lookup, References, Reply, Seen},
-    state::{ChildChange, DaemonCheckpoint, DaemonRequest, Memos, OwnWrites, WorkerState},
+    state::{ChildChange, DaemonCheckpoint, DaemonRequest, OwnWrites, WorkerState},
     tracked::{TrackedObject, Via},
 };
 

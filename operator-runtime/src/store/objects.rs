@@ -129,10 +129,8 @@ impl Store {
     pub(crate) fn clear(&self) {
         let contents = std::mem::take(&mut *self.contents.lock());
         for entry in contents.entries.into_values() {
-            // Others may still point at the entry, so empty it. A `Memo`'s destructor is the
-            // user's code, and runs after the lock is released.
-            let objects = std::mem::take(&mut *entry.lock());
-            drop(objects);
+            // Others may still point at the entry, so empty it.
+            *entry.lock() = EntryState::default();
         }
     }
 

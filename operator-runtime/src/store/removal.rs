@@ -179,9 +179,6 @@ impl Store {
     }
 
     fn evict_entry(&self, entry: &Arc<StoreEntry>) -> Option<Delta> {
-        // Declared before the locks, and so dropped after them: the object may have a `Memo`, whose
-        // destructor is the user's code.
-        let _removed;
         let mut contents = self.contents.lock();
         let mut state = entry.lock();
         let tracked = state.current.as_mut()?;
@@ -195,7 +192,7 @@ impl Store {
             tracked.set_presence(Presence::OutOfScope);
             tracked.interrupt();
         } else {
-            _removed = state.current.take();
+            state.current = None;
             contents.remove_if_empty(entry, &state);
         }
         Some(Delta { entry: entry.clone(), before, after: None, needs_pass })
@@ -231,20 +228,15 @@ impl Store {
     ) -> Vec<Arc<StoreEntry>> {
         let mut unblocked = Vec::new();
         for entry in self.entries(None) {
-            // Declared before the locks, and so dropped after them: these may have a `Memo`, whose
-            // destructor is the user's code.
-            let mut removed_tombstones = Vec::new();
-            let _removed_worker_state;
             let mut contents = self.contents.lock();
             let mut state = entry.lock();
 
-            removed_tombstones
-                .extend(state.tombstones.extract_if(.., |tracked| !tracked.is_ours()));
-            contents.tombstones -= removed_tombstones.len();
+            let removed_tombstones =
+                state.tombstones.extract_if(.., |tracked| !tracked.is_ours()).count();
+            contents.tombstones -= removed_tombstones;
             if let Some(tracked) = &mut state.current
                 && !tracked.is_ours()
             {
-                _removed_worker_state = tracked.worker_state.take();
                 tracked.reset(None);
                 let parent = tracked.child.as_ref().map(|child| &child.meta.parent);
                 if tracked.presence == Presence::OutOfScope || !is_needed(&tracked.uid, parent) {
@@ -253,7 +245,7 @@ impl Store {
                 }
             }
             contents.remove_if_empty(&entry, &state);
-            if !state.is_empty() && !removed_tombstones.is_empty() {
+            if !state.is_empty() && removed_tombstones > 0 {
                 unblocked.push(entry.clone());
             }
         }

@@ -4,7 +4,7 @@
 //! Any worker may make the next pass, so this state lives in the object's entry. A worker takes it
 //! out for a pass and puts it back afterwards. It is dropped when the object's Lease changes hands.
 
-use std::{any::TypeId, collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use operator_core::{
     backoff::fingerprint,
@@ -17,8 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use super::{Dependencies, Ticket};
-use crate::decode::Erased;
+use super::{Dependencies, Memos, Ticket};
 
 /// What this process remembers about an object that it handles.
 pub(crate) struct WorkerState {
@@ -46,7 +45,7 @@ pub(crate) struct WorkerState {
 /// and for daemons.
 #[derive(Default)]
 pub(crate) struct HandlerResources {
-    pub(crate) memos: Memos,
+    pub(crate) memos: Arc<Memos>,
     /// The secret values in the states that those handlers have seen, to scrub from messages.
     pub(crate) secrets: Arc<Mutex<Scrubber>>,
     pub(crate) own_writes: OwnWrites,
@@ -85,9 +84,6 @@ impl WorkerState {
         self.handler_resources.as_mut()?.subscriptions.as_deref_mut()
     }
 }
-
-/// The values of one object's `Memo`s, by type.
-pub(crate) type Memos = Arc<Mutex<HashMap<TypeId, Erased>>>;
 
 /// Past this many changes, [`OwnWrites`] forgets them all. At worst, a reconciler is then woken by
 /// its own write and runs once more.
