@@ -57,7 +57,11 @@ impl Selector {
     pub fn for_labels(text: &str) -> Result<Self, SelectorError> {
         let selector: Self = text.parse()?;
         for requirement in &selector.0 {
-            let (Test::In(values) | Test::NotIn(values)) = &requirement.test else { continue };
+            let values = match &requirement.test {
+                Test::In(values) | Test::NotIn(values) => values.clone(),
+                Test::Above(bound) | Test::Below(bound) => vec![bound.to_string()],
+                Test::Present | Test::Absent => continue,
+            };
             if let Some(invalid) = values.iter().find(|value| !is_label_value(value)) {
                 let problem = "is not a valid label value";
                 return Err(SelectorError { term: invalid.clone(), problem });
@@ -140,14 +144,15 @@ impl FromStr for Selector {
     }
 }
 
-/// Splits a selector at each comma that is outside parentheses.
+/// Splits a selector at each comma that is outside the parentheses of a set.
 fn split_terms(text: &str) -> Vec<&str> {
     let mut terms = Vec::new();
     let mut start = 0;
     let mut in_parentheses = false;
     for (position, character) in text.char_indices() {
         match character {
-            '(' => in_parentheses = true,
+            // After `=`, a parenthesis is part of an annotation's value.
+            '(' => in_parentheses = !text[start..position].contains('='),
             ')' => in_parentheses = false,
             ',' if !in_parentheses => {
                 terms.push(&text[start..position]);
@@ -271,10 +276,15 @@ mod tests {
     fn malformed_selectors_are_refused() {
         for text in [
             "a,", "=b", "a in b", "a in (b", "a b", "a===b", "app: db", "a=b c", "A.io/x", "!a=b",
-            "a>x",
+            "a>x", "a>-1",
         ] {
             assert!(Selector::for_labels(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_parenthesis_in_a_value_hides_no_comma() {
+        assert_eq!(split_terms("note=a(b,tier in (x,y)"), ["note=a(b", "tier in (x,y)"]);
     }
 
     #[test]
