@@ -172,6 +172,10 @@ pub(super) fn shown(object: &ObjectKey, path: &str, value: Option<&Value>) -> St
     match value {
         None => "absent".into(),
         Some(_) if object.has_secret_value_at(path) => "(hidden)".into(),
+        // `kubectl apply` copies a Secret's values into an annotation.
+        Some(_) if object.is_secret() && path.starts_with("metadata.annotations") => {
+            "(hidden)".into()
+        }
         Some(value) => truncated(&value.to_string(), MAX_SHOWN_LENGTH),
     }
 }
