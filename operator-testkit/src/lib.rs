@@ -9,6 +9,7 @@
 //! async fn it_greets() -> Result<()> {
 //!     let harness = Harness::start(|| Operator::new("greeter.example.com")).await?;
 //!     harness.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: world}}").await?;
+//!     // Your `#[on::create]` handler sets this annotation.
 //!     harness.until("world", |map: &ConfigMap| map.annotations().contains_key("greeting")).await?;
 //!     Ok(())
 //! }

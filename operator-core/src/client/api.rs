@@ -215,12 +215,12 @@ impl Api {
                 self.writes.acquire().await.ok()
             }
         };
-        self.write_at_once(verb, path, body).await
+        self.write_unqueued(verb, path, body).await
     }
 
     /// A write that skips the limit on concurrent writes. It is for requests such as the renewal of
     /// a Lease, which must not wait behind the writes of a thousand objects' handlers.
-    pub async fn write_at_once(
+    pub async fn write_unqueued(
         &self,
         verb: Verb<'_>,
         path: &str,

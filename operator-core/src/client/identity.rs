@@ -16,7 +16,7 @@ const TOLERATED_REFUSALS: u32 = 3;
 /// The user name that the server takes us for; empty if the reply names no user.
 pub async fn who_am_i(api: &Api) -> Result<String, Failure> {
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
-    let reply = api.write_at_once(Verb::CREATE, REVIEWS, &review).await?;
+    let reply = api.write_unqueued(Verb::CREATE, REVIEWS, &review).await?;
     let reply: Value = serde_json::from_slice(&reply).unwrap_or(Value::Null);
     Ok(reply["status"]["userInfo"]["username"].as_str().unwrap_or_default().into())
 }

@@ -2,7 +2,8 @@
 //!
 //! kstatus is the convention by which tools such as Flux and Helm tell whether an object is ready.
 //! They read `status.conditions` and `status.observedGeneration`. The SDK writes both, and the API
-//! server would prune them unless the CRD names them. What the user's own schema has is left alone.
+//! server would prune them unless the CRD names them. What the user's own schema has is left alone,
+//! except for the default of `observedGeneration`.
 
 use serde_json::{Value, json};
 

@@ -131,14 +131,14 @@ async fn send(api: &Api, post: &Post) -> Result<(), Failure> {
     let collection = format!("/api/v1/namespaces/{}/events", post.namespace);
     if post.repeat {
         let path = format!("{collection}/{}", post.name);
-        match api.write_at_once(Verb::MERGE, &path, &post.event).await {
+        match api.write_unqueued(Verb::MERGE, &path, &post.event).await {
             Ok(_) => return Ok(()),
             // The Event has expired, or its first post failed, so create it.
             Err(failure) if *failure.cause() == Cause::Gone => {}
             Err(failure) => return Err(failure),
         }
     }
-    api.write_at_once(Verb::CREATE, &collection, &post.event).await?;
+    api.write_unqueued(Verb::CREATE, &collection, &post.event).await?;
     Ok(())
 }
 

@@ -139,15 +139,24 @@ impl Settings {
         })
     }
 
-    /// The Service, even if a URL was given.
-    pub(crate) fn service(&self, operator: &str, own_namespace: &str) -> Result<Endpoint, Error> {
+    fn service(&self, operator: &str, own_namespace: &str) -> Result<Endpoint, Error> {
+        let (namespace, name) = self.namespace_and_name_of_service(operator, own_namespace)?;
+        Ok(Endpoint::Service { namespace, name, port: HTTPS_PORT })
+    }
+
+    /// The Service of a deployed operator, even if this run was given a URL.
+    pub(crate) fn namespace_and_name_of_service(
+        &self,
+        operator: &str,
+        own_namespace: &str,
+    ) -> Result<(String, String), Error> {
         let given = self.webhook_service.clone().unwrap_or_else(|| service_name(operator));
         let (namespace, name) = given.split_once('/').unwrap_or((own_namespace, &given));
         if !is_dns_label(namespace) || !is_dns_label(name) {
             let advice = "write --webhook-service NAME or NAMESPACE/NAME";
             return Err(Error::Setup(format!("{given:?} does not name a Service; {advice}")));
         }
-        Ok(Endpoint::Service { namespace: namespace.into(), name: name.into(), port: HTTPS_PORT })
+        Ok((namespace.into(), name.into()))
     }
 
     /// The `conversion` of a CRD that no running operator has filled in, such as a printed CRD. It

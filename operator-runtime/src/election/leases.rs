@@ -62,7 +62,7 @@ impl LeaseClient {
             (Verb::MERGE, self.path_of(&write.name))
         };
         let api = &self.cluster.api;
-        let request = api.write_at_once(verb, &path, &write.body);
+        let request = api.write_unqueued(verb, &path, &write.body);
         let reply = api.with_timeout(verb.word(), self.time_limit, request).await?;
         let stored: Value = serde_json::from_slice(&reply).map_err(|_| garbled())?;
         Ok(Lease::read(&stored, &self.cluster.name))
@@ -83,7 +83,7 @@ impl LeaseClient {
         let api = &self.cluster.api;
         let path = self.path_of(name);
         let body = json!(options);
-        let request = api.write_at_once(Verb::DELETE, &path, &body);
+        let request = api.write_unqueued(Verb::DELETE, &path, &body);
         match api.with_timeout("delete", self.time_limit, request).await {
             Ok(_) => Ok(()),
             // The Lease has been renewed, or another replica has deleted it first.

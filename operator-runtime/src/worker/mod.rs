@@ -165,7 +165,7 @@ impl<'a> Pass<'a> {
 
         let object = Arc::new(Object::shared(&stored.json.text()));
         if is_first_pass {
-            report::notice_kopf(cluster, resource, &object);
+            report::warn_of_kopf(cluster, resource, &object);
         }
         Some(Self {
             env,

@@ -22,11 +22,12 @@ use crate::{
 
 /// Warns, once for the whole process, if an object has the annotations of kopf, the Python
 /// framework. Without `--adopt-kopf`, `on::create` runs again for objects that kopf has handled.
-pub(super) fn notice_kopf(cluster: &Cluster, resource: &Resource, object: &Object) {
+pub(super) fn warn_of_kopf(cluster: &Cluster, resource: &Resource, object: &Object) {
     if resource.rules.kopf.is_some() {
         return;
     }
     let Some(prefix) = kopf::prefix_on(object) else { return };
+    // An operator with only `on::event` handlers creates nothing again.
     if !resource.rules.acts() {
         return;
     }
@@ -41,8 +42,8 @@ pub(super) fn notice_kopf(cluster: &Cluster, resource: &Resource, object: &Objec
 }
 
 impl Pass<'_> {
-    /// Publishes the warnings that a write keeps being undone. The store has no `managedFields`, so
-    /// the object is read once to find out who the rival is.
+    /// Publishes the queued warnings about writes that another controller keeps undoing. Cached
+    /// objects have no `managedFields`, so the object is fetched once to name that controller.
     pub(super) async fn name_the_rival(&mut self) {
         let object = self.cluster.api.get_optional(&self.object_path()).await.ok().flatten();
         let object = object.unwrap_or_default();

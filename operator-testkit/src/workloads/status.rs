@@ -100,7 +100,7 @@ pub(super) fn stateful_set(set: &Value, ready_pods: usize, revision: &str) -> Va
     })
 }
 
-/// The status is that of a cluster with one node. A DaemonSet has no field for a failure's message.
+/// The status is that of a cluster with one node. The real controller writes no failure's message.
 pub(super) fn daemon_set(set: &Value, failure: Option<&str>) -> Value {
     let ready = if failure.is_none() { 1 } else { 0 };
     json!({

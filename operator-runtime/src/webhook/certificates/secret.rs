@@ -84,7 +84,7 @@ impl SharedSecret {
                 (Verb::CREATE, self.collection_path())
             }
         };
-        api.write_at_once(verb, &path, &json!({"metadata": metadata, "data": data})).await?;
+        api.write_unqueued(verb, &path, &json!({"metadata": metadata, "data": data})).await?;
         Ok(())
     }
 }

@@ -113,7 +113,7 @@ impl Configuration {
     }
 
     pub(super) async fn delete(&self, api: &Api) -> Result<(), Failure> {
-        api.write_at_once(Verb::DELETE, &self.path(), &json!({})).await?;
+        api.write_unqueued(Verb::DELETE, &self.path(), &json!({})).await?;
         Ok(())
     }
 
@@ -195,7 +195,7 @@ impl Configuration {
             ..Default::default()
         };
         let body = json!({"metadata": metadata, "webhooks": wanted.webhooks});
-        let reply = own.cluster.api.write_at_once(verb, &path, &body).await?;
+        let reply = own.cluster.api.write_unqueued(verb, &path, &body).await?;
         // If the reply is unreadable, the worst outcome is one more write in the next round.
         if let Ok(written) = serde_json::from_slice::<Stored>(&reply) {
             self.last_write = Some(fingerprint((&wanted.webhooks, &written.webhooks)));

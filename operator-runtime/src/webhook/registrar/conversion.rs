@@ -121,12 +121,12 @@ pub(super) async fn reconcile(own: &OwnWebhooks, crd_name: &str) -> Result<Value
             "metadata": {"resourceVersion": crd.metadata.resource_version},
             "spec": {"conversion": change},
         });
-        let reply = own.cluster.api.write_at_once(Verb::MERGE, &path, &patch).await?;
+        let reply = own.cluster.api.write_unqueued(Verb::MERGE, &path, &patch).await?;
         crd = serde_json::from_slice(&reply).map_err(|_| garbled())?;
     }
     // This takes a write of its own, since a write owns each field that it changes.
     if let Some(patch) = disown_ca_bundle(&json!(crd.metadata)) {
-        own.cluster.api.write_at_once(Verb::MERGE, &path, &patch).await?;
+        own.cluster.api.write_unqueued(Verb::MERGE, &path, &patch).await?;
     }
     Ok(wanted)
 }

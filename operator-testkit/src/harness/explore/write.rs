@@ -123,8 +123,8 @@ impl Write {
         body: &[u8],
         own_namespace: &str,
     ) -> Option<Self> {
-        // The command `plan` turns each request that would store something into a dry run. Its
-        // classification is reused here to tell writes from reads and reviews.
+        // `Treatment::DryRun` means that the command `plan` would turn this request into a dry run.
+        // So the request stores something, unlike a read or a review.
         let Treatment::DryRun(target) = Treatment::of(head.method.as_str(), head.uri.path()) else {
             return None;
         };

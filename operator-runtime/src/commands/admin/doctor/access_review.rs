@@ -65,7 +65,7 @@ pub(super) async fn is_allowed(
 /// Creates an access review of the resource `plural`, and returns whether the access is allowed.
 async fn review(api: &Api, plural: &str, body: Value) -> Result<bool, Failure> {
     let path = format!("/apis/authorization.k8s.io/v1/{plural}");
-    let reply = api.write_at_once(Verb::CREATE, &path, &body).await?;
+    let reply = api.write_unqueued(Verb::CREATE, &path, &body).await?;
     let review: Review = serde_json::from_slice(&reply).map_err(|_| garbled())?;
     Ok(review.status.allowed)
 }

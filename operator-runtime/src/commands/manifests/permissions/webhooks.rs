@@ -36,10 +36,7 @@ pub(super) fn add(
         permissions.add(Target::crd(&crd_name), &["get", "patch"], "conversion");
     }
 
-    let Endpoint::Service { namespace, name, .. } = settings.service(operator, own_namespace)?
-    else {
-        return Ok(());
-    };
+    let (namespace, name) = settings.namespace_and_name_of_service(operator, own_namespace)?;
     // A deployed operator reads its Service to learn the port. A local run does not use the
     // Service. But before a local run takes over a CRD's conversion, it checks that the Service of
     // a deployed operator does not exist.
@@ -59,10 +56,12 @@ pub(super) fn add(
     Ok(())
 }
 
-/// A deployed operator reads the UID of the role that is to own its configurations.
+/// The ClusterRole `role` owns the webhook configurations, so that they go when it is uninstalled.
+/// The operator reads that role to learn its UID.
 fn add_for_owner(permissions: &mut Permissions, role: String) {
     let roles = Target::all("rbac.authorization.k8s.io", "clusterroles");
-    // The webhooks work without an owner, unlike a handler that needs ClusterRoles.
+    // The webhooks also work without an owner, so `doctor` only warns if this permission is missing.
+    // But if a handler needs ClusterRoles too, a missing permission for them must stay an error.
     if !permissions.needed.keys().any(|known| known.resource == roles.resource) {
         permissions.dispensable.insert((roles.group.into(), roles.resource.into()));
     }
@@ -86,7 +85,8 @@ fn add_for_configurations(permissions: &mut Permissions, registry: &Registry, en
             permissions.add(own, &["get", "patch"], "the webhooks");
         }
         // A local run deletes its configurations when it stops, and any run deletes one that only
-        // an earlier release used. Some clusters ask for `delete` to give an object an owner.
+        // an earlier release used. Under the admission plugin OwnerReferencesPermissionEnforcement,
+        // setting `ownerReferences` needs `delete` too.
         permissions.add(own, &["get", "delete"], "removing webhooks that are no longer served");
     }
 }
