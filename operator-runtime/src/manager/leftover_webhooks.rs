@@ -29,6 +29,9 @@ const ROUND_INTERVAL: Duration = Duration::from_secs(5);
 /// The earlier release's replicas recreate the configuration until they are gone. So the work ends
 /// only after this many rounds in a row have deleted nothing.
 const QUIET_ROUNDS: u32 = 24;
+/// If the configuration still comes back after this many rounds, the rollout is stuck, or this
+/// replica is the older one and was restarted. The other release then keeps its webhooks.
+const MOST_ROUNDS: u32 = 120;
 
 pub(super) async fn remove(cluster: &Cluster, registry: &Registry) {
     // A developer's local run must not take the webhooks from a deployed operator.
@@ -38,7 +41,10 @@ pub(super) async fn remove(cluster: &Cluster, registry: &Registry) {
     }
     let role = role_name(cluster.name.as_str(), cluster.own_namespace());
     let mut quiet_rounds = 0;
-    while quiet_rounds < QUIET_ROUNDS {
+    for _ in 0..MOST_ROUNDS {
+        if quiet_rounds == QUIET_ROUNDS {
+            return;
+        }
         quiet_rounds += 1;
         match round(cluster, &role).await {
             Ok(Round::NoRole) => return,
