@@ -296,6 +296,7 @@ async fn an_operator_goes_through_its_releases(helm: &'static str) {
     let refusal = installation.roll_back("2").await.unwrap_err();
     assert!(refusal.contains("it would erase spec.size from"), "{refusal}");
     editor.check("a refused rollback").await;
+    installation.roll_back("5").await.unwrap();
 
     // The manual's way back to such a release is its chart with the present CRD.
     let present = installation.chart(BeamRelease::RENAMED, "present");

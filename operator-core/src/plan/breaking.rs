@@ -186,12 +186,9 @@ fn unmet_rule(known: &[&Value], rule: &Value) -> Option<&'static str> {
             return Some(keyword);
         }
     }
-    for keyword in ["oneOf", "anyOf", "not"] {
-        if rule.get(keyword).is_some() && !meets_choice(known, rule, keyword) {
-            return Some(keyword);
-        }
-    }
-    None
+    let is_unmet =
+        |keyword: &&str| rule.get(keyword).is_some() && !meets_choice(known, rule, keyword);
+    ["oneOf", "anyOf", "not"].into_iter().find(is_unmet)
 }
 
 /// Like [`unmet_rule`], for a rule inside `allOf` or the like, which has no path of its own.

@@ -4,10 +4,13 @@
 use serde_json::json;
 
 use super::{CommandContext, Report, cannot};
-use crate::{Error, commands::manifests::crds_if_any, crd_losses};
+use crate::{Error, commands::manifests::crds_if_any, crd_losses, net::in_a_pod};
 
 const KEEP_INSTALLED: &str =
     "To keep that data, deploy this release with the CRD that is installed";
+/// Helm refuses to upgrade a release whose last operation is pending.
+const AFTER_A_STOPPED_ROLLBACK: &str = "If this stops a `helm rollback`, Helm leaves that as pending. \
+                                        To end it, roll back to the revision that is deployed.\n";
 
 pub(crate) async fn run(context: &CommandContext) -> Result<Report, Error> {
     let mut text = String::new();
@@ -24,5 +27,8 @@ pub(crate) async fn run(context: &CommandContext) -> Result<Report, Error> {
         }
     }
     let needs_attention = !problems.is_empty();
+    if needs_attention && in_a_pod() {
+        text += AFTER_A_STOPPED_ROLLBACK;
+    }
     Ok(Report { text, json: json!({"problems": problems}), needs_attention })
 }
