@@ -234,6 +234,10 @@ fn is_rolled_out(objects: &Snapshot, release: &Value) -> bool {
 async fn run(harness: &Harness, release: &Value) {
     let mut command = fixture_in(harness, module_of(release));
     let mut program = Program::start(command.env("RELEASE", release.to_string())).await;
+    // A release that changes nothing looks rolled out and idle before any handler has run.
+    for size in release["least"].as_u64().unwrap()..3 {
+        program.until_logged(&format!("deployed w{size}")).await;
+    }
     let is_done = async || is_rolled_out(&snapshot(harness).await, release).then_some(());
     until(&format!("the work of {release}"), is_done).await.unwrap();
     program.until_idle("widgets.test.example.com").await;
@@ -243,11 +247,17 @@ async fn run(harness: &Harness, release: &Value) {
 /// How many objects there are for each action and resource.
 type Counts = BTreeMap<(String, String), u64>;
 
-/// During a replacement the parent's record has a note, whose traces are in these two fields.
+/// During a replacement the parent's record has a note. What remains of the note is an empty record
+/// with a new `seq`, and a plan shows the replacement in its place.
 fn content(object: &Value) -> Value {
     let mut object = object.clone();
     object["metadata"]["resourceVersion"] = Value::Null;
     object["metadata"]["managedFields"] = Value::Null;
+    let record = record(&object);
+    let is_empty = record["children"] == json!({}) && record["handlers"] == json!({});
+    if record.is_null() || is_empty {
+        object["metadata"]["annotations"][format!("{OPERATOR}/record")] = Value::Null;
+    }
     object
 }
 
