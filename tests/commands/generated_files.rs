@@ -212,6 +212,44 @@ fn a_tag_of_digits_is_taken_unless_yaml_may_have_changed_it() {
     }
 }
 
+fn print_manifests(flags: &[&str]) -> (i32, String) {
+    let mut command = fixture("plain");
+    outcome(
+        command.env_remove("OPERATOR_HEALTH_ADDR").args(["manifests", "--image=op"]).args(flags),
+    )
+}
+
+fn object_of_kind(yaml: &str, kind: &str) -> Value {
+    documents(yaml.as_bytes()).into_iter().find(|object| object["kind"] == kind).unwrap()
+}
+
+#[test]
+fn without_an_election_no_two_pods_run_at_once() {
+    const OFF: &str = "--leader-elect=false";
+    let assert_runs_alone = |yaml: &str| {
+        let spec = &object_of_kind(yaml, "Deployment")["spec"];
+        assert_eq!(spec["replicas"], 1);
+        assert_eq!(spec["strategy"], json!({"type": "Recreate"}));
+    };
+    assert_runs_alone(&print_manifests(&[OFF]).1);
+    let (code, said) = print_manifests(&[OFF, "--replicas=2"]);
+    assert_says!(said, "without an election", "--replicas");
+    assert_ne!(code, 0);
+    let sharded = print_manifests(&[OFF, "--shards=2"]).1;
+    assert_eq!(object_of_kind(&sharded, "Deployment")["spec"]["replicas"], 2);
+
+    let folder = tempfile::tempdir().unwrap();
+    let chart = folder.path().join("chart");
+    succeed(&mut generate("plain", "chart", &chart, &[OFF]));
+    for package in HELMS {
+        let render = |flags: &[&str]| {
+            outcome(helm(package, folder.path()).args(["template", "op"]).arg(&chart).args(flags)).1
+        };
+        assert_runs_alone(&render(&[]));
+        assert_says!(render(&["--set", "replicaCount=2"]), "schema", "replicaCount");
+    }
+}
+
 #[test]
 fn a_folder_keeps_each_file_that_the_command_did_not_write() {
     for (command, index, service) in [

@@ -178,10 +178,9 @@ fn deployment_arguments(folder: Arg) -> Vec<Arg> {
             .value_name("IMAGE")
             .required(true)
             .value_parser(NonEmptyStringValueParser::new()),
-        option("replicas", "How many pods to run")
+        option("replicas", "How many pods to run [default: 2, or 1 without an election]")
             .value_name("N")
-            .value_parser(value_parser!(u16))
-            .default_value("2"),
+            .value_parser(value_parser!(u16)),
         folder,
         check(),
         switch("no-run-as-user", "Leave the pod's user to the platform, as OpenShift demands"),

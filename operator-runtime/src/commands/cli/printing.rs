@@ -149,15 +149,27 @@ fn prepare_rollout(
         container_flags.push(format!("--webhook-cert-dir={CERT_DIR}"));
     }
     let image = arguments.text("image").ok_or_else(|| Error::setup("give --image"))?;
-    let replicas = arguments.get("replicas").ok_or_else(|| Error::setup("give --replicas"))?;
     Ok(Rollout {
         image: image.to_owned(),
-        replicas: *replicas,
+        replicas: replicas(config, arguments)?,
         arguments: container_flags,
         no_run_as_user: arguments.is_set("no-run-as-user"),
         service_monitor,
         prometheus_rule: arguments.is_set("prometheus-rule"),
     })
+}
+
+fn replicas(config: &Config, arguments: Arguments<'_>) -> Result<u16, Error> {
+    let has_election = config.election.is_some();
+    match arguments.get::<u16>("replicas").copied() {
+        Some(count) if count > 1 && !has_election => Err(Error::Setup(format!(
+            "without an election, each of {count} replicas would handle every object; leave out \
+             --replicas, or pass --leader-elect"
+        ))),
+        Some(count) => Ok(count),
+        None if has_election => Ok(2),
+        None => Ok(1),
+    }
 }
 
 /// Brings the folder `--dir` up to date. With `--check`, it only says which files are out of date.

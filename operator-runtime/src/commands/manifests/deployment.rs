@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::{
     api::{
-        apps::v1::{Deployment, DeploymentSpec},
+        apps::v1::{Deployment, DeploymentSpec, DeploymentStrategy},
         core::v1::{
             Capabilities, Container, ContainerPort, HTTPGetAction, PodSecurityContext, PodSpec,
             PodTemplateSpec, Probe, ResourceRequirements, SeccompProfile, SecretVolumeSource,
@@ -142,7 +142,10 @@ fn disruption_budget(operator: &OperatorName, namespace: &str) -> PodDisruptionB
 
 #[allow(clippy::useless_conversion, reason = "`spec` is an `Option` only before Kubernetes 1.37")]
 fn deployment(pod: &OperatorPod<'_>, namespace: &str) -> Deployment {
+    // In a rolling update without an election, the old and the new pod would both run handlers.
+    let recreate = DeploymentStrategy { type_: Some("Recreate".into()), rolling_update: None };
     let spec = DeploymentSpec {
+        strategy: if pod.config.election.is_some() { None } else { Some(recreate) },
         replicas: Some(pod.rollout.replicas.into()),
         selector: pod_selector(pod.operator),
         template: pod.template(),

@@ -32,7 +32,7 @@ struct ChartValue {
 
 /// The two files. The defaults install the same objects as `manifests` prints for these flags.
 pub(super) fn files(config: &Config, rollout: &Rollout, scope: &Scope) -> Result<Files, Error> {
-    let mut values = deployment_values(rollout, scope);
+    let mut values = deployment_values(config, rollout, scope);
     values.extend(pod_values(deployment::health_port(config)?));
     values.extend(extra_values());
     values.extend(switches(rollout));
@@ -79,7 +79,7 @@ fn values_schema(values: Vec<ChartValue>) -> Value {
 }
 
 /// The values that say what runs, and where.
-fn deployment_values(rollout: &Rollout, scope: &Scope) -> Vec<ChartValue> {
+fn deployment_values(config: &Config, rollout: &Rollout, scope: &Scope) -> Vec<ChartValue> {
     let quantities = map_of(json!({"type": ["string", "number"]}));
     vec![
         image(&rollout.image),
@@ -89,12 +89,7 @@ fn deployment_values(rollout: &Rollout, scope: &Scope) -> Vec<ChartValue> {
             default: json!([]),
             schema: list_of(requiring(&["name"], object_with_only(json!({"name": string()})))),
         },
-        ChartValue {
-            name: "replicaCount",
-            comment: "How many pods run.",
-            default: json!(rollout.replicas),
-            schema: json!({"type": "integer", "minimum": 0}),
-        },
+        replica_count(config, rollout),
         watch_namespaces(scope),
         ChartValue {
             name: "resources",
@@ -110,6 +105,20 @@ fn deployment_values(rollout: &Rollout, scope: &Scope) -> Vec<ChartValue> {
             schema: json!({"type": ["integer", "null"], "minimum": 1}),
         },
     ]
+}
+
+fn replica_count(config: &Config, rollout: &Rollout) -> ChartValue {
+    let mut value = ChartValue {
+        name: "replicaCount",
+        comment: "How many pods run.",
+        default: json!(rollout.replicas),
+        schema: json!({"type": "integer", "minimum": 0}),
+    };
+    if config.election.is_none() {
+        value.comment = "0 or 1: without an election, each pod would handle every object.";
+        value.schema["maximum"] = 1.into();
+    }
+    value
 }
 
 fn image(image: &str) -> ChartValue {
