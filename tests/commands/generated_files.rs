@@ -250,6 +250,16 @@ fn without_an_election_no_two_pods_run_at_once() {
     }
 }
 
+/// After a rollback of the image alone, an earlier release gets these arguments.
+#[test]
+fn the_flag_for_the_election_is_written_without_a_value() {
+    for flags in [&[][..], &["--leader-elect"], &["--leader-elect=yes"]] {
+        let deployment = object_of_kind(&print_manifests(flags).1, "Deployment");
+        let container = &deployment["spec"]["template"]["spec"]["containers"][0];
+        assert_eq!(container["args"], json!(["--leader-elect"]));
+    }
+}
+
 #[test]
 fn a_folder_keeps_each_file_that_the_command_did_not_write() {
     for (command, index, service) in [

@@ -25,6 +25,7 @@ use crate::{
 pub(super) const NAMESPACE: &str = "namespace";
 pub(super) const NAMESPACE_SELECTOR: &str = "namespace-selector";
 pub(super) const ALL_NAMESPACES: &str = "all_namespaces";
+pub(super) const LEADER_ELECT: &str = "leader_elect";
 pub(super) const ADOPT_CHILDREN: &str = "adopt-children";
 
 // The doc comment of each field is its text in `--help`.

@@ -7,7 +7,7 @@
 use clap::{Arg, ArgAction, ArgMatches, Args, parser::ValueSource};
 
 use super::{
-    flags::{ALL_NAMESPACES, NAMESPACE, NAMESPACE_SELECTOR, Origin},
+    flags::{ALL_NAMESPACES, LEADER_ELECT, NAMESPACE, NAMESPACE_SELECTOR, Origin},
     parser::{CLUSTER_FLAGS, program_flags, run_flags},
 };
 
@@ -62,6 +62,8 @@ fn as_arguments(flag: &Arg, matches: &ArgMatches) -> Vec<String> {
         ArgAction::SetTrue => Vec::new(),
         ArgAction::SetFalse => vec![name],
         ArgAction::Count => vec![name; usize::from(matches.get_count(id))],
+        // After a rollback of the image, an earlier release would reject `--leader-elect=true`.
+        _ if id == LEADER_ELECT && matches.get_one(id) == Some(&true) => vec![name],
         _ => values_of(matches, id).iter().map(|value| format!("{name}={value}")).collect(),
     }
 }
