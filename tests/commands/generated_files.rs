@@ -261,6 +261,14 @@ fn the_flag_for_the_election_is_written_without_a_value() {
 }
 
 #[test]
+fn an_alert_fires_when_no_pod_of_this_installation_runs() {
+    let (_, yaml) = print_manifests(&["--service-monitor", "--prometheus-rule"]);
+    let rule = &object_of_kind(&yaml, "PrometheusRule")["spec"]["groups"][0]["rules"][0];
+    let series = r#"operator_shards{job="test-example-com-metrics",namespace="default"}"#;
+    assert_eq!(rule["expr"], format!("absent({series})"));
+}
+
+#[test]
 fn a_folder_keeps_each_file_that_the_command_did_not_write() {
     for (command, index, service) in [
         ("manifests", "kustomization.yaml", "service-test-example-com.yaml"),

@@ -1,8 +1,16 @@
 # Prometheus rules for any operator built on operator-runtime. They take each operator to be one `job`.
-# Add an alert on `up`: an operator that is not running has no series.
+# `--prometheus-rule` adds the operator's `job` to each query. Without that option, give each operator
+# a copy of OperatorDown with its `job`.
 groups:
   - name: operator-runtime
     rules:
+      - alert: OperatorDown
+        expr: absent(operator_shards)
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "No pod of {{ $labels.job }} is running, or Prometheus cannot scrape any."
       - alert: OperatorWatchDown
         expr: operator_watch_up == 0
         for: 3m
