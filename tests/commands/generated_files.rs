@@ -207,8 +207,10 @@ fn a_tag_of_digits_is_taken_unless_yaml_may_have_changed_it() {
         for tag in ["1234567", "7", "0123456"] {
             assert_says!(render(&["--set", &format!("image.tag={tag}")]), format!("/op:{tag}\""));
         }
-        assert_says!(render_file("1234567"), "/op:1234567\"");
-        assert_says!(render_file("1.0"), "put image.tag in quotes");
+        assert_says!(render_file("'0123456'"), "/op:0123456\"");
+        for tag in ["0123456", "12345e2", "1234567", "1.0"] {
+            assert_says!(render_file(tag), "image.tag in quotes", "--set-string", "--reuse-values");
+        }
     }
 }
 

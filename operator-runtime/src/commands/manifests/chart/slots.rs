@@ -15,15 +15,15 @@ use crate::{
 
 /// Renders `repository:tag@digest`, and leaves out the tag or the digest if it is empty.
 ///
-/// A tag of digits is an `int64` if it comes from `--set`, and a `float64` if it comes from a file.
-/// A small float may have been written as `1.0`, and a huge one has lost digits. Either would name
-/// another image, so it is refused.
+/// A tag of digits is an `int64` if it comes from `--set`, which keeps its digits. It is a `float64`
+/// if it comes from a file, where YAML has read `0123456` as octal and `12345e2` as 1234500. That
+/// would name another image, so a float is refused. `--reuse-values` makes a float of any number.
 const IMAGE: &str = concat!(
     "{{ with .Values.image }}",
     "{{ $tag := toString .tag }}",
     r#"{{ if kindIs "float64" .tag }}"#,
-    r#"{{ if or (lt .tag 1e3) (gt .tag 1e15) }}{{ fail "put image.tag in quotes" }}{{ end }}"#,
-    "{{ $tag = .tag | int64 | toString }}",
+    r#"{{ fail "a tag that was read as a number may name another image: put image.tag in quotes, "#,
+    r#"or give it again with --set-string, as is needed after --reuse-values" }}"#,
     "{{ end }}",
     "{{ print .repository",
     r#" ($tag | empty | ternary "" ":") $tag"#,
