@@ -209,16 +209,17 @@ mod with_a_secret_inside {
     #[on::create]
     async fn provision(_widget: &Widget, secrets: Children<Secret>) -> Result<Value> {
         let secret = json!({"metadata": {"name": "login"}, "stringData": {"password": "hunter22"}});
-        Ok(json!({"made": [secrets.apply(serde_json::from_value(secret)?).await?]}))
+        let secret = secrets.apply(serde_json::from_value(secret)?).await?;
+        Ok(json!({"providerId": "db-7", "login": secret, "made": [secret, "volume"]}))
     }
 
     #[tokio::test]
-    async fn a_result_is_not_stored() {
+    async fn a_result_is_stored_without_the_secret() {
         let harness = harness!();
         let _running = harness.start_operator().await;
         harness.create("w", json!({})).await;
         let widget = harness.until_recorded("w", "provision/create").await;
-        assert_eq!(widget["status"], Value::Null);
+        assert_eq!(widget["status"], json!({"providerId": "db-7", "made": ["volume"]}));
         assert_says!(harness.until_logged("holds a Secret").await, "WARN", "its name");
     }
 }

@@ -33,14 +33,33 @@ const SHORTEST_SCRUBBED: usize = 4;
 /// Whether a Secret with its values is anywhere in `value`. A mere reference to a Secret is not.
 pub fn holds_a_secret(value: &Value) -> bool {
     match value {
-        Value::Object(members) => {
-            let is_secret = value["apiVersion"] == "v1" && value["kind"] == "Secret";
-            let has_values = value["data"].is_object() || value["stringData"].is_object();
-            (is_secret && has_values) || members.values().any(holds_a_secret)
-        }
+        Value::Object(members) => is_a_secret(value) || members.values().any(holds_a_secret),
         Value::Array(items) => items.iter().any(holds_a_secret),
         _ => false,
     }
+}
+
+/// Takes each Secret with its values out of its map or list. If `value` is one, it becomes null.
+pub fn remove_secrets(value: &mut Value) {
+    if is_a_secret(value) {
+        *value = Value::Null;
+    }
+    match value {
+        Value::Object(members) => {
+            members.retain(|_, member| !is_a_secret(member));
+            members.values_mut().for_each(remove_secrets);
+        }
+        Value::Array(items) => {
+            items.retain(|item| !is_a_secret(item));
+            items.iter_mut().for_each(remove_secrets);
+        }
+        _ => {}
+    }
+}
+
+fn is_a_secret(value: &Value) -> bool {
+    let has_values = value["data"].is_object() || value["stringData"].is_object();
+    value["apiVersion"] == "v1" && value["kind"] == "Secret" && has_values
 }
 
 /// The objects to search for secret values in the body of a request or a reply. The body may be one

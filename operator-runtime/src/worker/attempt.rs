@@ -8,7 +8,7 @@ use std::time::Duration;
 use operator_core::{
     json::patch,
     planner::{Cause, Fault, FaultKind, Outcome, Reason, Run},
-    redact::holds_a_secret,
+    redact::{holds_a_secret, remove_secrets},
     status::{OwnedResult, Patch, StatusPatch},
 };
 use serde_json::Value;
@@ -56,6 +56,14 @@ pub(super) async fn attempt(
     match returned {
         Ok(returned) => {
             outcome.requeue = returned.requeue;
+            if let Some(Ok(result)) = &returned.json
+                && holds_a_secret(result)
+            {
+                let message = "its result holds a Secret, which is left out, since everybody who \
+                               can read the status would see it; return only its name";
+                let notice = report::about(key, Reason::ResultRejected, message.into());
+                report::publish(cluster, resource, &scope.object, notice);
+            }
             match status_patches(returned, function) {
                 Ok(result) => patches.extend(result.into_iter().map(Patch::Status)),
                 Err(why) => {
@@ -123,13 +131,7 @@ fn status_patches(returned: Returned, function: &Function) -> Result<Vec<StatusP
     let options = &function.registration.options;
     let Some(result) = returned.json else { return Ok(Vec::new()) };
     let mut result = result.map_err(|error| format!("its result is not JSON: {error}"))?;
-    if holds_a_secret(&result) {
-        return Err(
-            "its result holds a Secret, which everybody who can read the status would see; \
-                    return only its name"
-                .into(),
-        );
-    }
+    remove_secrets(&mut result);
     let mut variants = returned.variants;
     // With `status = "key"`, the result goes under that key of the status.
     if let Some(key) = options.status {
