@@ -62,3 +62,20 @@ async fn the_commands_that_describe_a_pod_count_on_the_election_unless_it_is_tur
         "--leader-elect=false"
     );
 }
+
+#[tokio::test]
+async fn a_pod_that_may_not_use_leases_installs_no_crd() {
+    let harness = harness!(Arc::new(ControlPlane::start().await.unwrap()));
+    for verbs in [["create", "patch"], ["list", "patch"], ["list", "create"]] {
+        let rules = json!([
+            {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": verbs},
+            {"apiGroups": ["apiextensions.k8s.io"], "resources": ["*"], "verbs": ["*"]},
+        ]);
+        harness.user().allow(None, rules).await.unwrap();
+        let mut command = in_a_pod(&harness, "plain");
+        command.env("RELEASE", "first").arg("--install-crds");
+        assert_says!(Program::failure(&mut command).await, "leases", "--leader-elect=false");
+        let crds = harness.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
+        assert!(crds.get("beams.beams.example.com").await.unwrap().is_none(), "{verbs:?}");
+    }
+}

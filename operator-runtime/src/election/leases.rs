@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, Preconditions};
 use operator_core::{
     client::{Verb, garbled},
-    failure::{Failure, Policy},
+    failure::{Cause, Failure, Policy},
     stored::lease::{self, Lease, LeaseWrite, Timing},
 };
 use serde_json::{Value, json};
@@ -66,6 +66,23 @@ impl LeaseClient {
         let reply = api.with_timeout(verb.word(), self.time_limit, request).await?;
         let stored: Value = serde_json::from_slice(&reply).map_err(|_| garbled())?;
         Ok(Lease::read(&stored, &self.cluster.name))
+    }
+
+    /// Sends the requests that it takes to hold the Lease `name`, with the writes as dry runs.
+    pub(super) async fn try_out(&self, name: &str) -> Result<(), Failure> {
+        self.list(ListScope::Labelled).await?;
+        let api = &self.cluster.api;
+        let body = json!({"metadata": {"name": name}});
+        let path = self.path_of(name);
+        let patch = api.write_unqueued(Verb::MERGE.dry_run(), &path, &body);
+        match api.with_timeout("patch", self.time_limit, patch).await {
+            Err(failure) if *failure.cause() == Cause::Gone => {
+                let create = api.write_unqueued(Verb::CREATE.dry_run(), &self.collection, &body);
+                api.with_timeout("create", self.time_limit, create).await?
+            }
+            patched => patched?,
+        };
+        Ok(())
     }
 
     pub(super) async fn delete(&self, name: &str) -> Result<(), Failure> {

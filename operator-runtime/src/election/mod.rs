@@ -46,6 +46,7 @@ use self::{
 use crate::{
     Error, clock,
     cluster::Cluster,
+    config::Config,
     health::{ELECTION, WatchHealth},
     ownership::HeldLease,
 };
@@ -75,6 +76,36 @@ pub(crate) async fn run(
     while !elector.has_left() {
         elector.wait_for_next_round().await;
         elector.round().await?;
+    }
+    Ok(())
+}
+
+/// Fails if RBAC forbids the Leases of the default election. It changes nothing, so start-up calls
+/// it before the pod touches the webhooks or the CRDs of the release that is running.
+pub(crate) async fn check_permissions(cluster: &Arc<Cluster>) -> Result<(), Error> {
+    if !is_unasked_for(&cluster.config) {
+        return Ok(());
+    }
+    let client = LeaseClient::new(cluster.clone(), Timing(cluster.config.lease_duration));
+    match client.try_out(cluster.name.as_str()).await {
+        Ok(()) => Ok(()),
+        Err(failure) => refuse_if_forbidden(&cluster.config, &failure),
+    }
+}
+
+fn is_unasked_for(config: &Config) -> bool {
+    config.election.is_some() && config.election_is_default && !config.take_over
+}
+
+/// If nobody has asked for the election, the pod's Role may never have had a rule for Leases. If the
+/// pod waited for that rule, it would run and handle nothing.
+fn refuse_if_forbidden(config: &Config, failure: &Failure) -> Result<(), Error> {
+    if is_unasked_for(config) && *failure.cause() == Cause::Rbac {
+        return Err(Error::Setup(format!(
+            "cannot take part in the election, which is on by default in a pod: {failure}. Grant \
+             the rules for Leases that the command `rbac` prints, or pass --leader-elect=false if \
+             no two pods ever handle the same object"
+        )));
     }
     Ok(())
 }
@@ -227,16 +258,9 @@ impl Elector {
             self.health.working();
             return Ok(());
         };
-        // Nobody has asked for this election, so the pod's Role may never have had a rule for
-        // Leases. If the pod waited for that rule, it would run and handle nothing.
-        let config = &self.cluster.config;
-        let is_unasked_for = config.election_is_default && !config.take_over;
-        if is_unasked_for && !self.has_reached_leases && *failure.cause() == Cause::Rbac {
-            return Err(Error::Setup(format!(
-                "cannot take part in the election, which is on by default in a pod: {failure}. \
-                 Grant the rules for Leases that the command `rbac` prints, or pass \
-                 --leader-elect=false if no two pods ever run at once"
-            )));
+        // The server may have been out of reach for `check_permissions`.
+        if !self.has_reached_leases {
+            refuse_if_forbidden(&self.cluster.config, &failure)?;
         }
         self.health.failing(&failure, self.timing.poll_period());
         Ok(())

@@ -2,9 +2,9 @@
 //!
 //! The operator goes through these stages:
 //!
-//! 1. **Starting.** It serves its webhooks, installs its CRDs, runs the `on::startup` handlers and
-//!    makes a first attempt at the Leases. A request to stop or an error ends it at once, since no
-//!    object has been handled yet.
+//! 1. **Starting.** It checks that it may use Leases, serves its webhooks, installs its CRDs, runs
+//!    the `on::startup` handlers and makes a first attempt at the Leases. A request to stop or an
+//!    error ends it at once, since no object has been handled yet.
 //! 2. **Running.** The watches fill the queue, and the workers handle the objects. This lasts until
 //!    a request to stop, or until a task ends with an error.
 //! 3. **Stopping.** No new handler starts. Running handlers get the grace period, their results are
@@ -134,6 +134,7 @@ impl Manager {
         election: &mut Election,
     ) -> Result<(), Error> {
         let cluster = &self.env.cluster;
+        election::check_permissions(cluster).await?;
         // This also writes the conversion webhook's address into `crds`.
         webhooks.start(&mut crds).await?;
         crds::install(cluster, &crds).await?;
