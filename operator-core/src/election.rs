@@ -25,7 +25,7 @@ use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use crate::{
     name::OperatorName,
-    stored::lease::{Lease, LeaseWrite, Mode, Timing, take_over_name},
+    stored::lease::{Lease, LeaseWrite, Mode, Scope, Timing, take_over_name},
     time::Time,
 };
 
@@ -78,8 +78,8 @@ pub struct Election {
     identity: String,
     mode: Mode,
     timing: Timing,
-    /// Which namespaces this replica watches, as its Leases say it.
-    scope: String,
+    /// Which objects this replica handles, as its Leases say it.
+    scope: Scope,
     /// The Leases by name.
     seen: BTreeMap<String, Observed>,
     /// This replica is a local run with `--take-over`.
@@ -94,7 +94,7 @@ impl Election {
             identity,
             mode,
             timing,
-            scope: String::new(),
+            scope: Scope::default(),
             seen: BTreeMap::new(),
             takes_over: false,
         }
@@ -106,16 +106,16 @@ impl Election {
         Self { takes_over, ..self }
     }
 
-    /// Sets what this replica's Leases say about the namespaces that it watches.
+    /// Sets what this replica's Leases say about the objects that it handles.
     #[must_use]
-    pub fn watching(self, scope: String) -> Self {
+    pub fn watching(self, scope: Scope) -> Self {
         Self { scope, ..self }
     }
 
-    /// The namespaces that a shard's holder watches, if they are known to differ from ours.
-    pub fn other_scope(&self, shard: u32) -> Option<&str> {
-        let scope = self.seen.get(&self.name_of(shard))?.lease.scope.as_deref()?;
-        if scope == self.scope { None } else { Some(scope) }
+    /// The scope of a shard's holder, if it is known to differ from ours.
+    pub fn other_scope(&self, shard: u32) -> Option<&Scope> {
+        let scope = self.seen.get(&self.name_of(shard))?.lease.scope.as_ref()?;
+        if *scope == self.scope { None } else { Some(scope) }
     }
 
     /// The name of a shard's Lease.

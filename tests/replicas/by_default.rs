@@ -79,3 +79,16 @@ async fn a_pod_that_may_not_use_leases_installs_no_crd() {
         assert!(crds.get("beams.beams.example.com").await.unwrap().is_none(), "{verbs:?}");
     }
 }
+
+#[tokio::test]
+async fn a_standby_warns_if_its_leader_has_other_selectors() {
+    let harness = harness!();
+    let start = async |selector: &str| {
+        Program::start(in_a_pod(&harness, "plain").env("COPY_LABELS", selector)).await
+    };
+    let leader = start("node=a").await;
+    leader.until_logged("took the Lease").await;
+    assert_says!(start("node=a").await.until_logged("standing by").await, "INFO");
+    let said = start("node=b").await.until_logged("standing by").await;
+    assert_says!(said, "WARN", "other selectors", "--leader-elect=false");
+}

@@ -152,3 +152,65 @@ async fn a_run_for_other_namespaces_than_the_replicas_is_refused_or_warned_of() 
     let second = Program::start(&mut command(harness.namespace(), "--leader-elect")).await;
     assert_says!(second.until_logged("WARN").await, both, "--own-namespace");
 }
+
+/// Acts as a deployed replica of an earlier release, and never returns. The Lease has the scope of
+/// a later release, which was rolled back.
+async fn renew_as_an_earlier_release(harness: &Harness, name: &str) {
+    let leases = harness.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
+    let annotations = json!({
+        format!("{name}/yields"): "earlier",
+        format!("{name}/scope"): "--namespace=stale",
+        format!("{name}/scope-of"): "later",
+    });
+    let labels = json!({format!("{name}/lease"): "true"});
+    let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
+    let spec = json!({"holderIdentity": "earlier", "leaseDurationSeconds": 15});
+    leases.create(json!({"metadata": metadata, "spec": spec})).await.unwrap();
+    for renewals in 1.. {
+        leases.patch(name, json!({"spec": {"leaseTransitions": renewals}})).await.unwrap();
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_replica_that_does_not_say_what_it_watches_is_not_taken_to_watch_nothing() {
+    let harness = harness!();
+    let name = format!("{}.example.com", harness.namespace());
+    let command = |flags: &[&str]| {
+        let mut command = crate::fixture("plain");
+        command.env("KUBECONFIG", harness.user().kubeconfig()).env("NAME", &name).args(flags);
+        command
+    };
+    let local_runs = async {
+        let leases = harness.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
+        leases.until(&name, |_| true).await.unwrap();
+        let said = Program::failure(&mut command(&["--all-namespaces"])).await;
+        assert_says!(said, "is running as earlier", "--take-over");
+
+        let laptop = Program::spawn(&mut command(&["--take-over", "-n", harness.namespace()]));
+        assert_says!(laptop.until_logged("earlier release").await, "WARN", "-n");
+        laptop.until_logged("joining the election").await;
+    };
+    tokio::select! {
+        () = renew_as_an_earlier_release(&harness, &name) => {}
+        () = local_runs => {}
+    }
+}
+
+#[tokio::test]
+async fn a_local_run_with_an_election_in_another_namespace_is_refused() {
+    let harness = harness!();
+    let command = |flags: &[&str]| {
+        let mut command = fixture_in(&harness, "plain");
+        command.env("NAME", format!("{}.example.com", harness.namespace())).args(flags);
+        command.arg("--lease-duration=5s");
+        command
+    };
+    let flags = ["--leader-elect", "--own-namespace", harness.namespace()];
+    let deployed = Program::start(&mut command(&flags)).await;
+    deployed.until_logged("took the Lease").await;
+    for election in ["--leader-elect", "--shards=2"] {
+        let said = Program::failure(&mut command(&[election])).await;
+        assert_says!(said, "is running as", "--take-over", "--own-namespace");
+    }
+}

@@ -11,7 +11,7 @@ use operator_core::{
     client::Api,
     failure::{Cause, Failure},
     name::OperatorName,
-    stored::lease::{self, Lease},
+    stored::lease::{self, Lease, Scope},
 };
 use serde_json::Value;
 
@@ -157,47 +157,70 @@ pub(crate) async fn join(
 /// would handle the objects in the other namespaces.
 fn check_covers(namespaces: &NamespaceFilter, lease: &Lease) -> Result<(), Error> {
     let own_scope = namespaces.for_lease();
-    if own_scope == NamespaceFilter::ALL_IN_A_LEASE || lease.scope.as_ref() == Some(&own_scope) {
+    if own_scope == NamespaceFilter::ALL_IN_A_LEASE {
         return Ok(());
     }
     let holder = &lease.holder;
-    Err(Error::TakeOver(match &lease.scope {
-        Some(scope) => format!(
-            "{holder} runs with {scope}, and would stop in the namespaces that this run does not \
-             watch; give this run the same namespaces"
-        ),
-        None => format!(
-            "{holder} is of an earlier release, which does not say which namespaces it watches; \
-             pass --all-namespaces, or scale it to zero and leave out --take-over"
-        ),
-    }))
+    match &lease.scope {
+        Some(scope) if scope.namespaces == own_scope => Ok(()),
+        Some(Scope { namespaces, .. }) => Err(Error::TakeOver(format!(
+            "{holder} runs with {namespaces}, and would stop in the namespaces that this run does \
+             not watch; give this run the same namespaces"
+        ))),
+        // A refusal would leave only the run for all namespaces, which would handle objects that
+        // the deployed operator was never meant to touch.
+        None => {
+            tracing::warn!(
+                "{holder} is of an earlier release, which does not say which namespaces it \
+                 watches. Unless this run has the -n of the Deployment, some objects wait until \
+                 this run ends"
+            );
+            Ok(())
+        }
+    }
 }
 
-/// Refuses a local run without an election while deployed replicas are known to handle the same
-/// namespaces. The run goes on if the Leases cannot be read, as for a user who may not list them.
+/// Refuses a local run while deployed replicas are known to handle the same namespaces, and the run
+/// is not in their election. The run goes on if the Leases cannot be read, as for a user who may
+/// not list them.
 pub(crate) async fn check_not_running(
     api: &Api,
     operator: &OperatorName,
     config: &Config,
 ) -> Result<(), Error> {
     let deployed = Deployed { api, operator, namespace: config.own_namespace.as_deref() };
+    let own_namespace = deployed.namespace.unwrap_or(api.client().default_namespace());
     let own_scope = config.namespaces.for_lease();
     let renewal = deployed.wait_for_renewal(
-        |lease| lease.scope.as_ref().is_some_and(|scope| surely_overlap(scope, &own_scope)),
+        |lease| {
+            let is_in_our_election = config.election.is_some() && lease.namespace == own_namespace;
+            !is_in_our_election && surely_overlaps(lease, &own_scope)
+        },
         |_seconds| tracing::info!("checking whether this operator is also running in the cluster"),
     );
-    match tokio::time::timeout(LONGEST_WAIT_AT_START, renewal).await {
-        Ok(Ok(Some(Lease { holder, namespace, .. }))) => Err(Error::Setup(format!(
-            "this operator is running as {holder} in {namespace}, and both would handle the same \
-             objects; pass --take-over to make that one stand by, or --leader-elect=false to run \
-             beside it"
-        ))),
-        Ok(Ok(None) | Err(_)) | Err(_) => Ok(()),
-    }
+    let Ok(Ok(Some(Lease { holder, namespace, .. }))) =
+        tokio::time::timeout(LONGEST_WAIT_AT_START, renewal).await
+    else {
+        return Ok(());
+    };
+    let alternative = match config.election {
+        Some(_) => format!("--own-namespace={namespace} to join its election"),
+        None => "--leader-elect=false to run beside it".into(),
+    };
+    Err(Error::Setup(format!(
+        "this operator is running as {holder} in {namespace}, and both would handle the same \
+         objects; pass --take-over to make that one stand by, or {alternative}"
+    )))
 }
 
-fn surely_overlap(scope: &str, other: &str) -> bool {
-    scope == other || [scope, other].contains(&NamespaceFilter::ALL_IN_A_LEASE)
+/// A holder of an earlier release does not say what it watches, but it watches some namespace.
+fn surely_overlaps(lease: &Lease, own_scope: &str) -> bool {
+    const ALL: &str = NamespaceFilter::ALL_IN_A_LEASE;
+    match &lease.scope {
+        _ if own_scope == ALL => true,
+        Some(scope) => scope.namespaces == own_scope || scope.namespaces == ALL,
+        None => false,
+    }
 }
 
 /// Warns a local run if deployed replicas are running and the run is not in their election, since

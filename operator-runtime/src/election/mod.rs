@@ -25,15 +25,20 @@ pub(crate) mod deployed;
 mod drain;
 mod leases;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use futures::future::join_all;
 use operator_core::{
     election::{Election, Moves, Rival},
     failure::{Cause, Failure, Policy},
-    stored::lease::{Lease, LeaseWrite, Mode, Timing},
+    json::digest::DigestKey,
+    stored::lease::{Lease, LeaseWrite, Mode, Scope, Timing},
     time::{Time, rounded},
 };
+use serde_json::json;
 use tokio::{
     sync::oneshot,
     task::{JoinError, JoinSet},
@@ -170,6 +175,23 @@ fn new_identity() -> String {
     format!("{host}-{:08x}", fastrand::u32(..))
 }
 
+/// Two installations of one program may split the objects by namespace, or with selectors that they
+/// give to `Operator::configure`. The digest leaves out the handlers' names, which a release may
+/// change.
+fn scope_of(cluster: &Cluster) -> Scope {
+    let mut configured = BTreeSet::new();
+    for handler in cluster.resources.iter().flat_map(|resource| &resource.rules.handlers) {
+        if let Some(selectors) = &handler.configured_selectors {
+            configured.insert([&selectors.labels, &selectors.annotations, &selectors.fields]);
+        }
+    }
+    let mut selectors = String::new();
+    if !configured.is_empty() {
+        selectors = DigestKey::default().salted(&json!(configured).to_string()).of(None).to_hex();
+    }
+    Scope { namespaces: cluster.config.namespaces.for_lease(), selectors }
+}
+
 impl Elector {
     fn new(cluster: Arc<Cluster>, mode: Mode) -> Self {
         let timing = Timing(cluster.config.lease_duration);
@@ -181,7 +203,7 @@ impl Elector {
         );
         Self {
             election: Election::new(cluster.name.clone(), identity, mode, timing)
-                .watching(cluster.config.namespaces.for_lease())
+                .watching(scope_of(&cluster))
                 .taking_over(cluster.config.take_over),
             client: LeaseClient::new(cluster.clone(), timing),
             health: cluster.health.register_watch(ELECTION.into()),
@@ -482,10 +504,22 @@ impl Elector {
         match &standby {
             Standby::Leader(leader) => match self.election.other_scope(ONLY_SHARD) {
                 None => tracing::info!(leader, "standing by"),
-                Some(scope) => tracing::warn!(
+                Some(Scope { namespaces, .. })
+                    if *namespaces != self.cluster.config.namespaces.for_lease() =>
+                {
+                    tracing::warn!(
+                        leader,
+                        "standing by for a leader that watches other namespaces ({namespaces}). \
+                         Unless this replica is to replace it, give one of them another \
+                         --own-namespace"
+                    );
+                }
+                Some(_) => tracing::warn!(
                     leader,
-                    "standing by for a leader that watches other namespaces ({scope}). Unless \
-                     this replica is to replace it, give one of them another --own-namespace"
+                    "standing by for a leader whose handlers have other selectors, so nobody \
+                     handles this replica's objects. Unless it is to replace the leader, give one \
+                     of them another --own-namespace, or pass --leader-elect=false if each pod \
+                     has objects of its own, as in a DaemonSet"
                 ),
             },
             Standby::TakeOver(leader) => tracing::info!(leader, "standing by for --take-over"),

@@ -139,9 +139,10 @@ async fn meet_deployed_replicas(
     config: &mut Config,
     is_local: bool,
 ) -> Result<(), Error> {
+    let is_election_turned_off = config.election.is_none() && !config.election_is_default;
     if config.take_over {
         election::deployed::join(api, &registry.name, config).await
-    } else if is_local && config.election_is_default {
+    } else if is_local && !is_election_turned_off {
         election::deployed::check_not_running(api, &registry.name, config).await
     } else {
         Ok(())

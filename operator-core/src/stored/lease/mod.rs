@@ -11,7 +11,7 @@ mod object;
 
 use std::{fmt, time::Duration};
 
-pub use object::{Lease, LeaseWrite, collection_path, selector, take_over_name};
+pub use object::{Lease, LeaseWrite, Scope, collection_path, selector, take_over_name};
 
 /// How replicas divide the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -25,6 +25,11 @@ const LABEL: &str = "lease";
 const SHARDS: &str = "shards";
 /// The annotation that says which namespaces the holder watches. Earlier releases do not write it.
 const SCOPE: &str = "scope";
+/// The annotation with a digest of the selectors that the holder's handlers were configured with.
+const SELECTORS: &str = "selectors";
+/// The annotation that names the holder who wrote [`SCOPE`] and [`SELECTORS`]. After a rollback, an
+/// earlier release takes the Lease and leaves all three as they are.
+const SCOPE_OF: &str = "scope-of";
 /// An annotation that is written but never read here. A `--take-over` run of the previous release
 /// starts only if this annotation names the holder.
 const YIELDS: &str = "yields";
@@ -47,6 +52,15 @@ pub fn take_over_name(operator: &OperatorName) -> String {
     format!("{}-take-over", operator.as_str())
 }
 
+/// Which objects a replica handles, as texts that are only compared and shown.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Scope {
+    /// The namespaces that it watches.
+    pub namespaces: String,
+    /// A digest of the selectors that its handlers were configured with; empty if there are none.
+    pub selectors: String,
+}
+
 /// The fields of a Lease that the election uses.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lease {
@@ -60,8 +74,8 @@ pub struct Lease {
     pub holder: String,
     /// How the holder divides the work.
     pub mode: Mode,
-    /// Which namespaces the holder watches, as a text that is only compared and shown.
-    pub scope: Option<String>,
+    /// Which objects the holder handles; `None` if the holder is of an earlier release.
+    pub scope: Option<Scope>,
     /// How long the Lease lasts without a renewal, as its holder has stated.
     pub seconds: u64,
     /// Whether [`selector`] finds the Lease.
@@ -91,13 +105,21 @@ impl Lease {
         let annotations = metadata.annotations.unwrap_or_default();
         let shards = annotations.get(&operator.key(SHARDS)).and_then(|count| count.parse().ok());
         let seconds = spec.lease_duration_seconds.and_then(|seconds| u64::try_from(seconds).ok());
+        let holder = spec.holder_identity.unwrap_or_default();
+        let mut scope = None;
+        if annotations.get(&operator.key(SCOPE_OF)) == Some(&holder)
+            && let Some(namespaces) = annotations.get(&operator.key(SCOPE)).cloned()
+        {
+            let selectors = annotations.get(&operator.key(SELECTORS)).cloned().unwrap_or_default();
+            scope = Some(Scope { namespaces, selectors });
+        }
         Self {
             name: metadata.name.unwrap_or_default(),
             namespace: metadata.namespace.unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
-            holder: spec.holder_identity.unwrap_or_default(),
+            holder,
             mode: shards.map_or(Mode::Leader, Mode::Shards),
-            scope: annotations.get(&operator.key(SCOPE)).cloned(),
+            scope,
             seconds: seconds.unwrap_or(DEFAULT_SECONDS),
             labelled: labels.contains_key(&operator.key(LABEL)),
             transitions: spec.lease_transitions.unwrap_or(0).max(0),
@@ -134,13 +156,15 @@ impl Lease {
         operator: &OperatorName,
         holder: &str,
         mode: Mode,
-        scope: &str,
+        scope: &Scope,
         timing: Timing,
         now: Time,
     ) -> LeaseWrite {
         let mut annotations = BTreeMap::from([
             (operator.key(YIELDS), holder.to_owned()),
-            (operator.key(SCOPE), scope.to_owned()),
+            (operator.key(SCOPE), scope.namespaces.clone()),
+            (operator.key(SELECTORS), scope.selectors.clone()),
+            (operator.key(SCOPE_OF), holder.to_owned()),
         ]);
         if let Mode::Shards(count) = mode {
             annotations.insert(operator.key(SHARDS), count.to_string());
@@ -257,8 +281,8 @@ mod tests {
             "spec": {"holderIdentity": "b", "leaseTransitions": i32::MAX},
         });
         let lease = Lease::read(&stored, &operator);
-        let write =
-            lease.claim(&operator, "c", Mode::Leader, "--namespace=shop", TIMING, Time(1_020));
+        let scope = Scope { namespaces: "--namespace=shop".into(), selectors: "1f".into() };
+        let write = lease.claim(&operator, "c", Mode::Leader, &scope, TIMING, Time(1_020));
         let expected = json!({
             "metadata": {
                 "name": "a",
@@ -267,6 +291,8 @@ mod tests {
                 "annotations": {
                     operator.key(SHARDS): null,
                     operator.key(SCOPE): "--namespace=shop",
+                    operator.key(SELECTORS): "1f",
+                    operator.key(SCOPE_OF): "c",
                     operator.key(YIELDS): "c",
                 },
             },
@@ -279,5 +305,10 @@ mod tests {
             },
         });
         assert_eq!(write.body, expected);
+
+        let mut stored = expected;
+        assert_eq!(Lease::read(&stored, &operator).scope, Some(scope));
+        stored["spec"]["holderIdentity"] = json!("of-an-earlier-release");
+        assert_eq!(Lease::read(&stored, &operator).scope, None);
     }
 }
