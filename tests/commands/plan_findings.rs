@@ -219,3 +219,28 @@ async fn a_new_crd_is_checked_against_the_objects_outside_the_scope() {
     let (_, said) = plan(&harness, "shipped", &json!({}), &[]).await;
     assert_says!(said, "objects outside the operator's scope");
 }
+
+#[tokio::test]
+async fn whatever_would_change_in_a_crd_is_shown() {
+    let harness = harness!(Arc::new(ControlPlane::start().await.unwrap()));
+    let plan_of_beams = |flags: &[&str]| {
+        let mut command = fixture_in(&harness, "plain");
+        outcome(command.env("RELEASE", "first").arg("plan").args(flags))
+    };
+    let printed = fixture("plain").env("RELEASE", "first").arg("crds").output().unwrap();
+    let mut crd = documents(&printed.stdout).remove(0);
+    operator_core::schema::remove_descriptions(&mut crd);
+    crd["metadata"]["labels"] = json!({"added-by": "helm"});
+    harness.install(crd).await;
+    let (code, said) = plan_of_beams(&[]);
+    assert_eq!(code, 0, "{said}");
+    assert_says!(plan_of_beams(&["--install-crds"]).1, "description");
+
+    let earlier = json!({
+        "metadata": {"annotations": {"kustomize.toolkit.fluxcd.io/prune": null}},
+        "spec": {"names": {"singular": "girder", "listKind": "Beams"}},
+    });
+    let crds = harness.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
+    crds.patch("beams.beams.example.com", earlier).await.unwrap();
+    assert_says!(plan_of_beams(&[]).1, "fluxcd.io/prune", "names.singular", "names.listKind");
+}

@@ -1,8 +1,8 @@
 //! Compares the CRD that is installed with the CRD that this release of the operator would install,
 //! for the command `plan` to print. `crds --dir` compares with the committed CRD in the same way.
 //!
-//! Only what the CRD's users would notice is compared: its versions with their schemas, its names
-//! and its scope.
+//! All that the release sets is compared: the versions with their schemas, the names, the scope, the
+//! strategy of conversion, and the release's own labels and annotations.
 
 use serde_json::Value;
 
@@ -35,8 +35,8 @@ impl CrdChange {
     /// of the conversion webhook.
     pub fn between(installed: &Value, wanted: &Value) -> Self {
         let mut fields = changes(
-            &compared_parts(installed),
-            &compared_parts(wanted),
+            &compared_parts(installed, wanted),
+            &compared_parts(wanted, wanted),
             &Secrecy::default(),
             &Scrubber::default(),
         );
@@ -106,14 +106,32 @@ fn versions(crd: &Value) -> impl Iterator<Item = (&str, &Value)> {
 }
 
 /// The parts of a CRD that are compared. Each version is put under its name, so that the order of
-/// the versions does not matter.
-fn compared_parts(crd: &Value) -> Value {
+/// the versions does not matter. A label or an annotation counts only if `wanted` has its key, since
+/// tools such as Helm add their own.
+fn compared_parts(crd: &Value, wanted: &Value) -> Value {
     let mut parts: Value = versions(crd).map(|(name, version)| (name, version.clone())).collect();
     for key in ["kind", "shortNames", "categories"] {
         parts["names"][key] = crd["spec"]["names"][key].clone();
     }
+    let names = &crd["spec"]["names"];
+    let kind = names["kind"].as_str().unwrap_or_default();
+    parts["names"]["singular"] = text_or(&names["singular"], &kind.to_lowercase());
+    parts["names"]["listKind"] = text_or(&names["listKind"], &format!("{kind}List"));
     parts["scope"] = crd["spec"]["scope"].clone();
+    parts["conversion"]["strategy"] = text_or(&crd["spec"]["conversion"]["strategy"], "None");
+    for part in ["labels", "annotations"] {
+        for (key, _) in patch::members(&wanted["metadata"][part]) {
+            if let Some(value) = crd["metadata"][part].get(key) {
+                parts["metadata"][part][key] = value.clone();
+            }
+        }
+    }
     parts
+}
+
+/// `default` is what the API server fills in.
+fn text_or(value: &Value, default: &str) -> Value {
+    value.as_str().unwrap_or(default).into()
 }
 
 /// Whether `field` only seems to be added: it has an empty value, which the API server leaves out
@@ -122,7 +140,7 @@ fn is_dropped_by_the_server(field: &FieldChange) -> bool {
     // As a default or a bound, an empty value has a meaning, and the server stores it.
     let is_default_or_bound =
         [".default", ".minimum", ".maximum"].iter().any(|key| field.path.ends_with(key));
-    if field.old.is_some() || is_default_or_bound {
+    if field.old.is_some() || is_default_or_bound || field.path.starts_with("metadata.") {
         return false;
     }
     match field.new.as_deref() {
@@ -147,4 +165,28 @@ fn refusals(installed: &Value, wanted: &Value) -> Vec<String> {
         refusals.push("its scope cannot change".into());
     }
     refusals
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_conversion_and_our_labels_count_but_defaults_and_other_labels_do_not() {
+        let names = json!({"kind": "Beam", "singular": "beam", "listKind": "BeamList"});
+        let installed = json!({
+            "metadata": {"labels": {"theirs": "a"}},
+            "spec": {"names": names, "conversion": {"strategy": "None"}},
+        });
+        let mut wanted = json!({"spec": {"names": {"kind": "Beam"}}});
+        assert!(CrdChange::between(&installed, &wanted).fields.is_empty());
+
+        wanted["metadata"]["labels"]["ours"] = json!("");
+        wanted["spec"]["conversion"]["strategy"] = json!("Webhook");
+        let fields = CrdChange::between(&installed, &wanted).fields;
+        let paths: Vec<_> = fields.iter().map(|field| field.path.as_str()).collect();
+        assert_eq!(paths, ["conversion.strategy", "metadata.labels.ours"]);
+    }
 }

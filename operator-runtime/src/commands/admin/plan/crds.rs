@@ -40,8 +40,9 @@ pub(super) async fn compare(
         let subject = Subject::named(crd.name.clone());
         match context.api.get_optional(&format!("{CRDS}/{}", crd.name)).await {
             Ok(Some(installed)) => {
-                // The CRD is from `chart --no-descriptions`, and the next one will be too.
-                if !has_descriptions(&installed) {
+                // The CRD is from `chart --no-descriptions`, and the next one will be too, unless
+                // the operator installs it.
+                if !context.config.install_crds && !has_descriptions(&installed) {
                     remove_descriptions(&mut crd.value);
                 }
                 let difference = CrdChange::between(&installed, &crd.value);
