@@ -221,6 +221,39 @@ async fn a_new_crd_is_checked_against_the_objects_outside_the_scope() {
 }
 
 #[tokio::test]
+async fn a_conflict_over_a_fields_owner_is_a_problem() {
+    let harness = harness!();
+    harness.create("a", json!({"spec": {"mode": "apply"}})).await;
+    let map = json!({"metadata": {"name": "theirs"}, "data": {"a": "theirs"}});
+    harness.at("/api/v1/namespaces/NS/configmaps").create(map).await.unwrap();
+    let (code, said) = plan(&harness, "planned::shrugging", &json!({}), &[]).await;
+    assert_says!(said, "Problems:", "conflict");
+    assert_eq!(code, 3);
+}
+
+#[tokio::test]
+async fn writes_that_are_refused_in_the_same_words_are_each_listed() {
+    let harness = harness!();
+    harness.create("a", json!({"spec": {"mode": "five"}})).await;
+    withhold(&harness, "configmaps", &["create"]).await;
+    let (_, said) = plan(&harness, "planned::shrugging", &json!({}), &[]).await;
+    assert_eq!(said.matches("the server refuses").count(), 5, "{said}");
+}
+
+#[tokio::test]
+async fn an_empty_namespace_that_cannot_be_read_is_not_predicted() {
+    let harness = harness!();
+    harness.create("a", json!({})).await;
+    deploy(&harness, &json!({})).await;
+    withhold(&harness, "namespaces", &["get"]).await;
+    let (code, said) = plan(&harness, LISTED, &json!({}), &[]).await;
+    assert_eq!(code, 0, "{said}");
+    let (code, said) = plan(&harness, LISTED, &json!({}), &["-n", "mistyped"]).await;
+    assert_says!(said, "Not predicted:", "whether the namespace mistyped exists");
+    assert_eq!(code, 4);
+}
+
+#[tokio::test]
 async fn whatever_would_change_in_a_crd_is_shown() {
     let harness = harness!(Arc::new(ControlPlane::start().await.unwrap()));
     let plan_of_beams = |flags: &[&str]| {

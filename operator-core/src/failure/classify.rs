@@ -134,6 +134,7 @@ pub(super) fn classify_status(request: &Request<'_>, status: &Status) -> Failure
         failure.invalid_fields = causes.clone().map(|cause| cause.field.clone()).collect();
         failure.is_immutable = causes.map(|cause| cause.message.as_str()).any(says_immutable);
     }
+    failure.is_owned_by_another = lists_reason(status, "FieldManagerConflict");
     failure
 }
 

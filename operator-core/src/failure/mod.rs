@@ -112,6 +112,8 @@ pub struct Failure {
     invalid_fields: Box<[String]>,
     /// One of those fields cannot be changed in an existing object.
     is_immutable: bool,
+    /// A server-side apply has set a field that another manager owns.
+    pub(crate) is_owned_by_another: bool,
 }
 
 impl Failure {
@@ -125,6 +127,7 @@ impl Failure {
             retry_after: None,
             invalid_fields: Box::default(),
             is_immutable: false,
+            is_owned_by_another: false,
         }
     }
 

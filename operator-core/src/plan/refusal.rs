@@ -11,7 +11,9 @@ use crate::failure::{Cause, Failure};
 /// gone. Handlers expect such answers. To a write that creates, "gone" means the namespace.
 pub fn is_plain_answer(refusal: &Failure, creates: bool) -> bool {
     match refusal.cause() {
-        Cause::AlreadyExists | Cause::Conflict => true,
+        Cause::AlreadyExists => true,
+        // A conflict over a field's owner comes back however often the handler tries.
+        Cause::Conflict => !refusal.is_owned_by_another,
         Cause::Gone => !creates,
         _ => false,
     }

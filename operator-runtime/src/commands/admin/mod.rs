@@ -102,8 +102,12 @@ impl CommandContext {
     /// Whether the server says that there is no such namespace. Not every user of a command may
     /// read namespaces, so a failed request counts as "not missing".
     async fn is_namespace_missing(&self, name: &str) -> bool {
+        matches!(self.has_namespace(name).await, Ok(false))
+    }
+
+    async fn has_namespace(&self, name: &str) -> Result<bool, Failure> {
         let path = ResourceId::namespaces().object_path(None, name);
-        matches!(self.api.get_optional(&path).await, Ok(None))
+        Ok(self.api.get_optional(&path).await?.is_some())
     }
 
     /// Where the operator is deployed: `--own-namespace`, or else the namespace of the login.

@@ -26,6 +26,7 @@ use std::time::Duration;
 
 use operator_core::{
     client::{DryRun, Lister},
+    failure::Failure,
     syntax::selector::Selector,
 };
 use serde_json::{Value, json};
@@ -35,7 +36,7 @@ use self::{
     writes::Differ,
 };
 use super::{CommandContext, doctor, objects::is_one_object};
-use crate::{Error, handler::States, plan_mode};
+use crate::{Error, cluster::Cluster, handler::States, plan_mode};
 
 /// After the last pass, tasks that handlers have spawned get this long to send their writes.
 const WAIT_FOR_LATE_WRITES: Duration = Duration::from_millis(500);
@@ -106,12 +107,20 @@ async fn collect_findings(
     let mut findings = Findings::default();
     crds::compare(&context, &mut findings).await?;
     check_installation(&context, options, &mut findings).await?;
+    let unread_namespaces = check_namespaces(&context, &mut findings).await;
 
     // This error is made ahead of its use, because `assemble` takes the context apart.
     let not_found = options.target.map(|target| context.not_found(target));
     let (env, registry) = start_up::assemble(context, states);
     start_up::call_handlers(&env, &registry, &mut findings).await;
     start_up::list_resources(&env, &registry).await?;
+    for (name, failure) in unread_namespaces {
+        if !has_objects_in(&env.cluster, &name) {
+            let message =
+                format!("whether the namespace {name} exists, since it has no objects: {failure}");
+            findings.cannot_predict(&Subject::whole_plan(), message);
+        }
+    }
 
     let entries = passes::select(&env.cluster, &resources, &selector);
     // Without these two checks, a mistyped name or label would look like "no change".
@@ -141,8 +150,8 @@ async fn collect_findings(
     Ok(findings)
 }
 
-/// Adds the findings that are about no object: missing permissions, webhooks, and resources and
-/// namespaces that do not exist.
+/// Adds the findings that are about no object: missing permissions, webhooks, resources that are
+/// not served, and a scope with no namespace.
 async fn check_installation(
     context: &CommandContext,
     options: &Options<'_>,
@@ -171,12 +180,33 @@ async fn check_installation(
         let message = format!("no namespace matches {}", context.config.namespaces);
         findings.cannot_predict(&whole_plan, message);
     }
-    // A mistyped namespace has no objects, so its plan would look like "no change".
+    Ok(())
+}
+
+/// A mistyped namespace has no objects, so its plan would look like "no change". Returns the
+/// namespaces that could not be read, each with the reason.
+async fn check_namespaces(
+    context: &CommandContext,
+    findings: &mut Findings,
+) -> Vec<(String, Failure)> {
+    let mut unread = Vec::new();
     for name in &context.config.namespaces.names {
         let is_pattern = name.contains(['*', '?']);
-        if !is_pattern && context.is_namespace_missing(name).await {
-            findings.problem(&whole_plan, format!("there is no namespace {name}; check -n"));
+        if is_pattern {
+            continue;
+        }
+        match context.has_namespace(name).await {
+            Ok(true) => {}
+            Ok(false) => {
+                let message = format!("there is no namespace {name}; check -n");
+                findings.problem(&Subject::whole_plan(), message);
+            }
+            Err(failure) => unread.push((name.clone(), failure)),
         }
     }
-    Ok(())
+    unread
+}
+
+fn has_objects_in(cluster: &Cluster, namespace: &str) -> bool {
+    cluster.resources.iter().any(|resource| !resource.store.entries(Some(namespace)).is_empty())
 }

@@ -87,12 +87,17 @@ impl<'a> Differ<'a> {
                 problems.push(warning);
             }
         }
+        // Two writes may be refused in the same words, so a refusal does not hide another.
+        let reported = problems.clone();
         for (target, refusal) in &trace.refusals {
             let why = self.scrub(&refusal.to_string());
-            if !is_quoted(&why, &problems) {
+            if !is_quoted(&why, &reported) {
                 // A refusal by RBAC comes before the server has read the request's body.
                 let why = if *refusal.cause() == Cause::Rbac { &why } else { self.shown(&why) };
-                problems.push(self.scrub(&format!("the server refuses {target}: {why}")));
+                let problem = self.scrub(&format!("the server refuses {target}: {why}"));
+                if !problems.contains(&problem) {
+                    problems.push(problem);
+                }
             }
         }
         for (target, warning) in &trace.server_warnings {
