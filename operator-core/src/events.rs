@@ -19,7 +19,12 @@ use k8s_openapi::{
 };
 use serde_json::{Value, json};
 
-use crate::{backoff::fingerprint, object::Object, redact::truncated, time::Time};
+use crate::{
+    backoff::fingerprint,
+    object::Object,
+    redact::truncated,
+    time::{Skew, Time},
+};
 
 /// The most bytes of an Event's message and of its reason. Longer texts are cut.
 const MESSAGE_LIMIT: usize = 1024;
@@ -205,8 +210,15 @@ impl Correlator {
 
     /// The next Event to send. If none may be sent now, the error has the time at which to ask
     /// again, or `None` if the queue is empty. `closing` says that the operator is shutting down,
-    /// and then a repeat is sent without the usual pause since the last post of its series.
-    pub fn next(&mut self, operator: &str, now: Time, closing: bool) -> Result<Post, Option<Time>> {
+    /// and then a repeat is sent without the usual pause since the last post of its series. `now` is on
+    /// the steady clock, and `skew` turns the Event's times into those of the wall clock.
+    pub fn next(
+        &mut self,
+        operator: &str,
+        now: Time,
+        skew: Skew,
+        closing: bool,
+    ) -> Result<Post, Option<Time>> {
         let Some(first) = self.queue.first_entry() else { return Err(None) };
         let due = first.key().due;
         if due > now && !closing {
@@ -217,7 +229,7 @@ impl Correlator {
         // A queued series is never forgotten, so the lookup succeeds.
         let Some(series) = self.series.get_mut(&id) else { return Err(Some(now)) };
 
-        let post = series.to_post(id, operator);
+        let post = series.to_post(id, operator, skew);
         series.is_queued = false;
         series.posted_at = Some(now);
         Ok(post)
@@ -225,7 +237,7 @@ impl Correlator {
 }
 
 impl Series {
-    fn to_post(&self, id: u64, operator: &str) -> Post {
+    fn to_post(&self, id: u64, operator: &str, skew: Skew) -> Post {
         let Note { subject, warning, reason, message } = &self.note;
         // Events about cluster-scoped objects go in `default`, where kubectl looks for them.
         let namespace = subject.namespace.clone().unwrap_or_else(|| "default".into());
@@ -248,8 +260,8 @@ impl Series {
             reason: Some(reason.clone()),
             message: Some(message.clone()),
             count: Some(self.count),
-            first_timestamp: Some(timestamp(self.first_seen)),
-            last_timestamp: Some(timestamp(self.last_seen)),
+            first_timestamp: Some(timestamp(skew.to_wall(self.first_seen))),
+            last_timestamp: Some(timestamp(skew.to_wall(self.last_seen))),
             source: Some(EventSource { component: Some(operator.into()), host: None }),
             reporting_component: Some(operator.into()),
             ..Event::default()
@@ -291,7 +303,7 @@ mod tests {
     fn repeats_become_one_event_with_a_count() {
         let mut correlator = Correlator::default();
         correlator.add(note("a", "x"), Time(0));
-        let first = correlator.next("op", Time(0), false).unwrap();
+        let first = correlator.next("op", Time(0), Skew(0), false).unwrap();
         assert_eq!(
             (first.namespace.as_str(), &first.event["involvedObject"]["namespace"]),
             ("default", &Value::Null)
@@ -299,13 +311,16 @@ mod tests {
         for at in 1..100 {
             assert!(correlator.add(note("a", "x"), Time(at)));
         }
-        assert_eq!(correlator.next("op", Time(100), false).unwrap_err(), Some(Time(10_000)));
-        let again = correlator.next("op", Time(10_000), false).unwrap();
+        assert_eq!(
+            correlator.next("op", Time(100), Skew(0), false).unwrap_err(),
+            Some(Time(10_000))
+        );
+        let again = correlator.next("op", Time(10_000), Skew(0), false).unwrap();
         assert_eq!(
             (again.name, again.repeat, &again.event["count"]),
             (first.name, true, &json!(100))
         );
-        assert_eq!(correlator.next("op", Time(99_000), false).unwrap_err(), None);
+        assert_eq!(correlator.next("op", Time(99_000), Skew(0), false).unwrap_err(), None);
     }
 
     #[test]
@@ -325,9 +340,12 @@ mod tests {
             (0..5000).filter(|n| correlator.add(note(&n.to_string(), "x"), Time(0))).count(),
             CAPACITY
         );
-        assert_eq!(std::iter::from_fn(|| correlator.next("op", Time(0), false).ok()).count(), 100);
         assert_eq!(
-            std::iter::from_fn(|| correlator.next("op", Time(1000), false).ok()).count(),
+            std::iter::from_fn(|| correlator.next("op", Time(0), Skew(0), false).ok()).count(),
+            100
+        );
+        assert_eq!(
+            std::iter::from_fn(|| correlator.next("op", Time(1000), Skew(0), false).ok()).count(),
             20
         );
     }

@@ -22,7 +22,7 @@ async fn cron_and_conditions_follow_the_wall_clock_and_intervals_and_leases_do_n
     command.env("LD_PRELOAD", &library).env("CLOCK_STEP", &step);
     command.args([
         "--leader-elect",
-        "--lease-duration=10m",
+        "--lease-duration=30s",
         "--own-namespace",
         harness.namespace(),
     ]);
@@ -41,6 +41,23 @@ async fn cron_and_conditions_follow_the_wall_clock_and_intervals_and_leases_do_n
     let late = harness.widgets().until("late", is_created).await.unwrap();
     let stamp = condition(&late, "Created")["lastTransitionTime"].as_str().unwrap().to_owned();
     assert!(stamp.parse::<Timestamp>().unwrap().as_second() >= after_the_step, "{stamp}");
+
+    harness.create("failing", json!({"spec": {"mode": "fails"}})).await;
+    let progress = |widget: &Value| record(widget)["handlers"]["create/create"]["open"].clone();
+    let has_failed = |widget: &Value| progress(widget)["next"].is_number();
+    let open = progress(&harness.widgets().until("failing", has_failed).await.unwrap());
+    for member in ["since", "next"] {
+        assert!(open[member].as_i64() >= Some(after_the_step * 1000), "{open}");
+    }
+    let is_after_the_step = |time: &Value| {
+        time.as_str().unwrap().parse::<Timestamp>().unwrap().as_second() >= after_the_step
+    };
+    let event = harness.until_event("HandlerFailed").await;
+    assert!(is_after_the_step(&event["firstTimestamp"]), "{event}");
+    assert!(is_after_the_step(&event["lastTimestamp"]), "{event}");
+    let leases = harness.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
+    leases.until(OPERATOR, |lease| is_after_the_step(&lease["spec"]["renewTime"])).await.unwrap();
+
     assert_eq!(program.log().matches("an hour has passed for early").count(), 1);
     assert!(!program.log().contains("lost the Lease"));
 }

@@ -12,6 +12,10 @@ use crate::{
 /// some objects.
 const WIDEST_SPREAD: Duration = Duration::from_secs(60);
 
+/// If the wall clock is set back by more than this, its earlier time was wrong, and cron ticks start
+/// afresh. After a smaller step, no tick is repeated. Vixie cron has the same limit.
+const LARGEST_STEP_BACK: Duration = Duration::from_secs(3 * 3600);
+
 /// How far apart ticks are.
 #[derive(Clone, Debug)]
 pub enum Period {
@@ -54,6 +58,19 @@ impl Timer {
         }
     }
 
+    /// The tick to wait for in place of `tick`, if the wall clock has been set far back since `tick`
+    /// was worked out. The timer would otherwise be silent for as long as that step.
+    pub(super) fn tick_after_step_back(&self, tick: Time, now: Time) -> Option<Time> {
+        let Period::Cron(_) = self.period else { return None };
+        let idle = self.idle.unwrap_or_default();
+        let horizon = now + LARGEST_STEP_BACK + self.initial_delay + idle;
+        if tick > horizon && tick > self.next_tick(horizon, horizon) {
+            Some(self.next_tick(now, now).max(now + idle))
+        } else {
+            None
+        }
+    }
+
     /// The tick after one that was due at `tick` and ended at `now`. Missed ticks are skipped.
     pub(super) fn next_tick(&self, tick: Time, now: Time) -> Time {
         match &self.period {
@@ -85,6 +102,20 @@ mod tests {
         assert_eq!(every_second(true).next_tick(Time(500), Time(800)), Time(1500));
         assert_eq!(every_second(true).next_tick(Time(500), Time(3700)), Time(4500));
         assert_eq!(every_second(false).next_tick(Time(500), Time(800)), Time(1800));
+    }
+
+    #[test]
+    #[cfg(feature = "cron")]
+    fn cron_starts_afresh_only_after_a_large_step_back() {
+        let hour = |count: u64| Time(count * 3_600_000);
+        let cron = |text: &str| Timer {
+            period: Period::Cron(Cron::parse(text).unwrap()),
+            ..every_second(false)
+        };
+        assert_eq!(cron("0 * * * *").tick_after_step_back(hour(100), hour(97)), None);
+        assert_eq!(cron("0 * * * *").tick_after_step_back(hour(100), hour(50)), Some(hour(51)));
+        assert_eq!(cron("0 0 * * *").tick_after_step_back(hour(48), hour(25)), None);
+        assert_eq!(every_second(false).tick_after_step_back(hour(100), hour(50)), None);
     }
 
     #[test]

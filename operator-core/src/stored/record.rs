@@ -15,7 +15,7 @@ use crate::{
     object::Object,
     stored::diff::Snapshot,
     syntax::{field_selector::FieldSelector, selector::Selector},
-    time::Time,
+    time::{Skew, Time},
 };
 
 /// The format that this release writes.
@@ -157,6 +157,15 @@ impl Progress {
         let first = self.first.or(self.since);
         *self = Self { steps, first, key: self.key.take(), ending: self.ending, ..Self::default() };
     }
+
+    /// Puts the times onto another clock. The idempotency key must stay the same, so `first` keeps
+    /// the time that the key has.
+    fn convert_times(&mut self, convert: impl Fn(Time) -> Time) {
+        let in_key = self.first.or(self.since);
+        self.since = self.since.map(&convert);
+        self.next = self.next.map(&convert);
+        self.first = if in_key == self.since { None } else { in_key };
+    }
 }
 
 /// How a change ended.
@@ -258,6 +267,30 @@ impl Record {
     /// The annotation for the object with this UID.
     pub fn encode(&self, uid: &str) -> String {
         self.encode_with_seq(uid, self.seq)
+    }
+
+    /// The record as it is stored. In memory its times are on the steady clock, but other processes
+    /// read them by the wall clock.
+    pub(crate) fn on_wall_clock(&self, skew: Skew) -> Cow<'_, Self> {
+        let mut record = Cow::Borrowed(self);
+        if skew != Skew::default() {
+            record.to_mut().convert_times(|time| skew.to_wall(time));
+        }
+        record
+    }
+
+    /// The reverse of [`on_wall_clock`](Self::on_wall_clock), for a record that has been read.
+    pub(crate) fn on_steady_clock(mut self, skew: Skew) -> Self {
+        if skew != Skew::default() {
+            self.convert_times(|time| skew.to_steady(time));
+        }
+        self
+    }
+
+    fn convert_times(&mut self, convert: impl Fn(Time) -> Time) {
+        for open in self.entries.values_mut().filter_map(|entry| entry.open.as_mut()) {
+            open.convert_times(&convert);
+        }
     }
 
     /// Whether the record says nothing that is worth an annotation.
@@ -459,6 +492,17 @@ mod tests {
     /// Records of this format are on users' objects. This file never changes; a new format adds
     /// one.
     const FORMAT_1: &str = include_str!("../../tests/records/format-1.json");
+
+    #[test]
+    fn a_step_of_the_clock_moves_the_stored_times_and_not_the_idempotency_key() {
+        let open = Progress { since: Some(Time(10)), next: Some(Time(20)), ..Progress::default() };
+        let mut record = Record::default();
+        record.entries.entry(&"a/update".into()).open = Some(Box::new(open));
+        let stored = record.on_wall_clock(Skew(500)).into_owned();
+        let open = stored.entries.get("a/update").unwrap().open.as_ref().unwrap();
+        assert_eq!([open.first, open.since, open.next], [10, 510, 520].map(|at| Some(Time(at))));
+        assert_eq!(stored.on_steady_clock(Skew(500)), record);
+    }
 
     #[test]
     fn a_stored_record_is_read_whole() {

@@ -101,7 +101,7 @@ impl EventRecorder {
     /// the next is due, or `None` if no Event waits.
     fn next_post(&self, operator: &str, is_closing: bool) -> Result<Post, Option<Time>> {
         let mut correlator = self.correlator.lock();
-        let next = correlator.next(operator, clock::now(), is_closing);
+        let next = correlator.next(operator, clock::now(), clock::skew(), is_closing);
         if next.is_err() {
             self.busy.store(false, Ordering::SeqCst);
         }

@@ -547,7 +547,8 @@ impl Elector {
         // The other replicas count the duration from when they see the write. Counting from before
         // the request makes sure that this replica stops before they take the Lease for expired.
         let sent_at = clock::now();
-        let writes = names.into_iter().map(|name| self.election.claim(name, sent_at)).collect();
+        let stamp = clock::skew().to_wall(sent_at);
+        let writes = names.into_iter().map(|name| self.election.claim(name, stamp)).collect();
         let mut deadlines = HashMap::new();
         for name in self.send(writes).await {
             self.renewals.insert(name.clone(), sent_at + self.timing.retry_period());

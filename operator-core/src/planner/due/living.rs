@@ -247,6 +247,11 @@ impl Evaluation<'_, '_> {
             let crowd = if memory.sighting.existed_at_start() { Some(seed) } else { None };
             memory.handlers.entry(handler).wake = Some(timer.first_tick(now, crowd));
         }
+        if let Some(tick) = memory.handlers.get(handler).and_then(|entry| entry.wake)
+            && let Some(sooner) = timer.tick_after_step_back(tick, now)
+        {
+            memory.handlers.entry(handler).wake = Some(sooner);
+        }
         if let Some(idle) = timer.idle {
             let input = self.planner.rules.input(handler, self.object);
             let entry = memory.handlers.entry(handler);

@@ -55,7 +55,7 @@ impl Planner<'_> {
             let found = Record::decode(annotation, self.object.uid());
             let seq = if let Found::Own(record) = &found { record.seq } else { 0 };
             match found {
-                Found::Own(record) => self.load_own(record),
+                Found::Own(record) => self.load_own(record.on_steady_clock(self.skew)),
                 Found::Newer(format) => {
                     let message = format!(
                         "its record has format {format}, from a later release; run that release again"
@@ -156,6 +156,7 @@ impl Planner<'_> {
         self.drop_retired_entries();
         // An earlier release drops the unstored results, and those must be written again.
         let adapted = Record { results, ..self.memory.handlers.record().clone() };
+        let adapted = adapted.on_wall_clock(self.skew);
         self.memory
             .handlers
             .accept_peers_record(&adapted.encode_within_limit(self.object.uid(), adapted.seq));
@@ -164,7 +165,8 @@ impl Planner<'_> {
     /// Takes the annotation to say the same as the memory, so that it is not rewritten.
     pub(super) fn accept_stored_record(&mut self) {
         let record = self.record_to_store();
-        let encoded = record.encode_within_limit(self.object.uid(), record.seq);
+        let encoded =
+            record.on_wall_clock(self.skew).encode_within_limit(self.object.uid(), record.seq);
         self.memory.handlers.accept_peers_record(&encoded);
     }
 

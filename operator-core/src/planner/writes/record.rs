@@ -144,6 +144,7 @@ impl Planner<'_> {
         }
         let operator = &self.rules.operator;
         let handlers = &self.memory.handlers;
+        let record = record.on_wall_clock(self.skew);
         let says_the_same = match object.annotation(operator.record()) {
             Some(stored) => {
                 let ours = record.encode_within_limit(object.uid(), handlers.stored_seq());
