@@ -247,3 +247,11 @@ mod pausing {
         );
     }
 }
+
+#[tokio::test]
+async fn a_subresource_that_leads_past_a_validator_of_pods_is_a_warning() {
+    let harness = harness!();
+    assert_eq!(outcome(fixture_in(&harness, "pod_policy").arg("handlers")).0, 0);
+    let (_, said) = outcome(fixture_in(&harness, "pod_policy").arg("doctor"));
+    assert_says!(said, r#"subresource = "resize""#, r#"subresource = "ephemeralcontainers""#);
+}

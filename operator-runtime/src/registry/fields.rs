@@ -12,20 +12,27 @@ use std::collections::BTreeSet;
 use operator_core::{client::Api, resource::ResourceId};
 use serde_json::Value;
 
-use super::{Function, Registry, check::subresources::Subresource};
+use super::{
+    Function, Registry,
+    check::subresources::{Subresource, warnings_for_pods},
+};
 use crate::config::{Config, schema};
 
 /// The key under which an OpenAPI document names the kind of a request or of a schema.
 const KIND_KEY: &str = "x-kubernetes-group-version-kind";
 
 impl Registry {
-    /// A warning for each field that an installed schema lacks. Every user may read the OpenAPI
-    /// documents, so this needs no RBAC rule. A document that cannot be read gives no warning.
+    /// A warning for each field that an installed schema lacks, or that can be changed past its
+    /// validator. Every user may read the OpenAPI documents, so this needs no RBAC rule. A document
+    /// that cannot be read gives no warning.
     pub(crate) async fn unknown_fields(&self, api: &Api, config: &Config) -> Vec<String> {
         let functions: Vec<_> = self.functions().filter(|function| has_fields(function)).collect();
         let resources: BTreeSet<_> =
             functions.iter().filter_map(|function| function.resource_id()).collect();
         let mut warnings = Vec::new();
+        for function in &functions {
+            warnings.extend(warnings_for_pods(function, &self.webhooks));
+        }
         for id in resources {
             if !is_foreign_custom_resource(id, config) {
                 continue;

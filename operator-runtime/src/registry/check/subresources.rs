@@ -38,6 +38,17 @@ impl Subresource {
         Self { name: "scale", field: FieldPath::of(["spec", "replicas"]) }
     }
 
+    /// The subresources of `kubectl debug` and of a resize in place.
+    fn of_pods() -> [Self; 2] {
+        [
+            Self {
+                name: "ephemeralcontainers",
+                field: FieldPath::of(["spec", "ephemeralContainers"]),
+            },
+            Self { name: "resize", field: FieldPath::of(["spec", "containers"]) },
+        ]
+    }
+
     /// Says what to add, if `function` validates a field that this subresource changes and none of
     /// `all` validates the subresource. The text continues a sentence that begins with the
     /// function's name.
@@ -98,6 +109,19 @@ pub(super) fn check(
         }
     }
     Ok(())
+}
+
+/// What to add for `function`, if it validates Pods. These are only warnings, since a validator of
+/// the containers' images, say, has nothing to fear from a resize.
+pub(in crate::registry) fn warnings_for_pods(function: &Function, all: &[Function]) -> Vec<String> {
+    if !function.resource_id().is_some_and(|id| id.group.is_empty() && id.plural == "pods") {
+        return Vec::new();
+    }
+    Subresource::of_pods()
+        .iter()
+        .filter_map(|subresource| subresource.bypasses(function, all))
+        .map(|problem| format!("{} {problem}", function.registration.describe()))
+        .collect()
 }
 
 fn of_built_in(id: &ResourceId) -> Vec<Subresource> {
