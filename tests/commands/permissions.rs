@@ -176,7 +176,10 @@ async fn a_record_on_role_bindings_needs_bind() {
     assert_eq!(code, 3);
 
     const DECLARED: &str = "auditing,binding";
-    assert_eq!(printed(DECLARED, &["rbac"]).1, "");
+    const LIMIT: &str = "has `bind` only on reader";
+    assert_says!(printed(DECLARED, &["rbac"]).1, LIMIT);
     allow_what_rbac_prints(&harness, DECLARED).await;
-    assert_eq!(outcome(fixture_in(&harness, DECLARED).arg("doctor")).0, 0);
+    let (code, said) = outcome(fixture_in(&harness, DECLARED).arg("doctor"));
+    assert_says!(said, LIMIT);
+    assert_eq!(code, 0);
 }

@@ -5,6 +5,8 @@
 //! write of a role takes `escalate` likewise. With either verb on every role the operator could make
 //! itself the cluster's administrator, so the SDK never grants them. The user declares them.
 
+use std::collections::BTreeSet;
+
 use operator_core::resource::rbac::Permission;
 
 use super::set::Permissions;
@@ -57,8 +59,23 @@ const GUARDS: [Guard; 4] = [
 /// Says which verbs the user has yet to declare. Call it once all permissions are collected.
 pub(super) fn check(permissions: &mut Permissions, registry: &Registry, namespaces: &Namespaces) {
     for Guard { plural, is_namespaced, verb, roles, role_type } in GUARDS {
-        let is_written = has_any(permissions, &["create", "patch", "update"], &[plural]);
-        if !is_written || has_any(permissions, &[verb], roles) {
+        if needed(permissions, &["create", "patch", "update"], &[plural]).is_empty() {
+            continue;
+        }
+        // An operator may well have each permission that it hands out itself. But the objects that
+        // it handles are other people's, and can be for any role.
+        let is_handled = registry
+            .specs()
+            .any(|spec| spec.id.group == GROUP && spec.id.plural == plural && spec.is_handled());
+        let declared = needed(permissions, &[verb], roles);
+        if !declared.is_empty() {
+            if is_handled && let Some(names) = only_names(&declared) {
+                permissions.warnings.insert(format!(
+                    "the operator handles {plural}, and has `{verb}` only on {names}, so a write \
+                     for another role is refused unless it has every permission of that role; \
+                     have its handlers select only the {plural} for those roles"
+                ));
+            }
             continue;
         }
         let advice = format!(
@@ -66,11 +83,6 @@ pub(super) fn check(permissions: &mut Permissions, registry: &Registry, namespac
              role or the verb `{verb}`; add `#[rbac({role_type}, {verb}, names = [\"the-role\"])]` \
              or the like"
         );
-        let is_handled = registry
-            .specs()
-            .any(|spec| spec.id.group == GROUP && spec.id.plural == plural && spec.is_handled());
-        // An operator may well have each permission that it hands out itself. But the objects that
-        // it handles are other people's, and can be for any role.
         if !is_handled {
             permissions.warnings.insert(advice);
             continue;
@@ -88,10 +100,25 @@ pub(super) fn check(permissions: &mut Permissions, registry: &Registry, namespac
     }
 }
 
-fn has_any(permissions: &Permissions, verbs: &[&str], resources: &[&str]) -> bool {
-    permissions.needed.keys().any(|known| {
+/// The needed permissions that have one of `verbs` on one of `resources`.
+fn needed<'a>(
+    permissions: &'a Permissions,
+    verbs: &[&str],
+    resources: &[&str],
+) -> Vec<&'a Permission> {
+    let is_wanted = |known: &&Permission| {
         known.group == GROUP
             && verbs.contains(&known.verb.as_str())
             && resources.contains(&known.resource.as_str())
-    })
+    };
+    permissions.needed.keys().filter(is_wanted).collect()
+}
+
+/// The names that `permissions` are limited to. `None` if one of them is for any name.
+fn only_names(permissions: &[&Permission]) -> Option<String> {
+    let mut names = BTreeSet::new();
+    for permission in permissions {
+        names.insert(permission.name.as_deref()?);
+    }
+    Some(Vec::from_iter(names).join(", "))
 }
