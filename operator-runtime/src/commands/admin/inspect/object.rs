@@ -49,7 +49,7 @@ pub(super) struct InspectedHandler {
     pub(super) failures: u32,
     pub(super) last_error: Option<String>,
     /// When the next attempt is due, as a timestamp for the JSON.
-    next_try: Option<String>,
+    pub(super) next_try: Option<String>,
     /// The same time, from which the table shows how long the wait is.
     #[serde(skip)]
     pub(super) next_try_at: Option<Time>,

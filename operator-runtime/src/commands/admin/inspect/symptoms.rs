@@ -42,18 +42,18 @@ pub(super) fn false_conditions(
     object: &Object,
     handlers: &[InspectedHandler],
 ) -> Vec<Symptom> {
-    let mut states_by_type: BTreeMap<&str, Vec<State>> = BTreeMap::new();
+    let mut handlers_by_type: BTreeMap<&str, Vec<&InspectedHandler>> = BTreeMap::new();
     for inspected in handlers {
         if inspected.state != State::Unmatched
             && let Some(index) = rules.index_of(&inspected.handler)
             && let Some(condition_type) = &rules.handlers[index].condition
         {
-            states_by_type.entry(condition_type).or_default().push(inspected.state);
+            handlers_by_type.entry(condition_type).or_default().push(inspected);
         }
     }
 
     let mut symptoms = Vec::new();
-    for (condition_type, states) in states_by_type {
+    for (condition_type, sharing) in handlers_by_type {
         let Some(condition) = conditions::find(object.part("status"), condition_type) else {
             continue;
         };
@@ -62,8 +62,7 @@ pub(super) fn false_conditions(
         }
         let reason = condition["reason"].as_str().unwrap_or_default();
         let message = condition["message"].as_str().unwrap_or_default();
-        let only_waits =
-            State::of_condition(reason) == State::Waiting || states.contains(&State::Waiting);
+        let only_waits = is_a_wait(reason, message, &sharing);
         let note = format!("{condition_type} is False ({reason}): {message}");
         symptoms.push(Symptom {
             note: if is_in_a_row(message, handlers) { None } else { Some(note) },
@@ -71,6 +70,20 @@ pub(super) fn false_conditions(
         });
     }
     symptoms
+}
+
+/// Whether a `False` condition tells of a wait. One of the handlers that share the condition may
+/// wait while another fails.
+fn is_a_wait(reason: &str, message: &str, sharing: &[&InspectedHandler]) -> bool {
+    match State::of_condition(reason) {
+        State::Waiting => true,
+        State::Parked | State::Retrying => false,
+        // The reason is a handler's own, so only the message tells which handler gave it.
+        _ => sharing.iter().any(|handler| {
+            let error = handler.last_error.as_deref().unwrap_or_default();
+            handler.state == State::Waiting && (error.contains(message) || message.contains(error))
+        }),
+    }
 }
 
 /// A symptom for the newest Event of each reason that a person must act on.
@@ -118,6 +131,24 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_handler_that_waits_does_not_excuse_anothers_failure() {
+        let waiting = InspectedHandler {
+            handler: "provision/create".into(),
+            state: State::Waiting,
+            failures: 0,
+            last_error: Some("for the volume".into()),
+            next_try: None,
+            next_try_at: None,
+        };
+        for reason in ["Retrying", "Failed", "ProviderDown"] {
+            assert!(!is_a_wait(reason, "the provider is down", &[&waiting]), "{reason}");
+        }
+        for reason in ["Waiting", "NoVolume"] {
+            assert!(is_a_wait(reason, "for the volume", &[&waiting]), "{reason}");
+        }
+    }
 
     #[test]
     fn a_deletion_is_stuck_after_ten_minutes() {
