@@ -113,6 +113,49 @@ mod handlers {
     }
 
     #[tokio::test]
+    async fn an_embedded_operator_leaves_a_silent_connection_in_each_of_five_namespaces() {
+        let harness = harness!();
+        let names: Vec<_> =
+            (0..5).map(|number| format!("{}-{number}", harness.namespace())).collect();
+        for name in &names {
+            let namespace = json!({"metadata": {"name": name}});
+            harness.at("/api/v1/namespaces").create(namespace).await.unwrap();
+        }
+        let handle_one_in_each = async |name: &str| {
+            let widgets = |namespace: &str| {
+                harness.at(&format!("/apis/test.example.com/v1/namespaces/{namespace}/widgets"))
+            };
+            let widget = json!({
+                "apiVersion": "test.example.com/v1",
+                "kind": "Widget",
+                "metadata": {"name": name},
+                "spec": {},
+            });
+            for namespace in &names {
+                widgets(namespace).create(widget.clone()).await.unwrap();
+            }
+            let are_handled = async || {
+                for namespace in &names {
+                    let widget = widgets(namespace).get(name).await.unwrap()?;
+                    record(&widget).as_object()?;
+                }
+                Some(())
+            };
+            until_within(Duration::from_secs(45), "the objects", are_handled).await.unwrap();
+        };
+        let proxy = FaultProxy::start(harness.plane()).await.unwrap();
+        let _program = Program::spawn(
+            crate::fixture("plain")
+                .env("EMBEDDED_IN", names.join(","))
+                .env("KUBECONFIG", proxy.kubeconfig(harness.user()).unwrap()),
+        );
+        handle_one_in_each("before").await;
+        harness.until_writes(10).await;
+        proxy.freeze_connections();
+        handle_one_in_each("after").await;
+    }
+
+    #[tokio::test]
     async fn an_idle_watch_costs_no_relist_and_no_warning() {
         let harness = harness!();
         let _running = harness.start_operator().await;
