@@ -252,7 +252,8 @@ impl Operator {
     }
 
     /// Says that the operator works without this kind. While its CRD is missing, no probe, alert or
-    /// `doctor` check fails, and `is_served()` is false on its `Children` and `Cache`.
+    /// `doctor` check fails, and `is_served()` is false on its `Children` and `Cache`. The kind then
+    /// counts as empty, so `Children::sync` prunes after a read of it.
     pub fn optional<K: kube::Resource<DynamicType = ()>>(mut self) -> Self {
         self.config.optional.push(ResourceId::of::<K>());
         self

@@ -176,7 +176,7 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         {
             let left_out =
                 left_out.map(|name| format!("{} does not decode", client.describe(&name)));
-            omissions.note_read::<Self>(left_out);
+            omissions.note_read::<Self>(client.kind().omission_if_missing().or(left_out));
         }
         decoded
     }

@@ -187,6 +187,20 @@ impl Resource {
         self.is_missing.load(Ordering::SeqCst) && self.has_synced()
     }
 
+    /// What a read of this resource has to note for `Children::sync`, if its CRD is missing.
+    ///
+    /// A restore may bring the CRD later than the parents, and a plural may be mistyped. So the
+    /// resource is taken to have no objects only if the operator has declared it optional.
+    pub(crate) fn omission_if_missing(&self) -> Option<String> {
+        if self.optional || !self.is_missing.load(Ordering::SeqCst) {
+            return None;
+        }
+        Some(format!(
+            "{} is not served; install its CRD, or declare the kind with `Operator::optional`",
+            self.id
+        ))
+    }
+
     /// Whether the resource has been listed, or is known not to be installed.
     pub(crate) fn has_synced(&self) -> bool {
         self.lists.are_complete()

@@ -9,7 +9,7 @@
 //! - [`ResourceSpec::is_relevant`] and [`ResourceSpec::is_needed`] say which of the objects that
 //!   arrive are stored.
 
-use std::{cell::LazyCell, collections::BTreeSet};
+use std::{any::TypeId, cell::LazyCell, collections::BTreeSet};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use operator_core::{
@@ -71,6 +71,8 @@ pub(crate) struct ResourceSpec {
     pub(crate) rules: Rules,
     /// The filters of the resource's `on::index` functions.
     pub(crate) index_filters: Vec<Filter>,
+    /// The types that those functions declare.
+    pub(crate) index_types: Vec<TypeId>,
     /// Resources that this resource's handlers read through a `Cache` or an `Index`.
     pub(crate) read: Vec<ResourceIndex>,
     /// Resources that this resource's reconcilers have a `watches(..)` on.

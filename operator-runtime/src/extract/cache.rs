@@ -19,12 +19,13 @@ use crate::{
     handler::{Omissions, Secrets, undeclared},
     object_name::ObjectName,
     plan_mode,
-    store::{self, ResourceIndex, StoreEntry},
+    store::{self, ResourceIndex, Store, StoreEntry},
 };
 
 /// Every object of a kind, read from memory. It is complete before the handler runs, and shares its
 /// watch with every other handler that needs that kind. Objects that do not decode as `K` are left
-/// out, with a warning, and a `Children::sync` after such a read prunes nothing.
+/// out, with a warning, and a `Children::sync` after such a read prunes nothing. Nor does it while
+/// the kind's CRD is missing, unless the kind is [optional](crate::Operator::optional).
 ///
 /// [`Operator::cache`](crate::Operator::cache) narrows it, and `Cache<PartialObjectMeta<K>>` holds
 /// only metadata.
@@ -77,12 +78,17 @@ impl Watched {
         &self.cluster.resources[self.index]
     }
 
-    /// Decodes the objects in `entries`. Leaves out those that are gone, and those that do not
-    /// decode.
-    fn read<K: Decodable>(&self, entries: &[Arc<StoreEntry>]) -> Vec<K> {
+    /// Decodes the objects that `select` takes from the store. Leaves out those that are gone, and
+    /// those that do not decode.
+    fn read<K: Decodable, E>(&self, select: impl FnOnce(&Store) -> E) -> Vec<K>
+    where
+        E: IntoIterator<Item = Arc<StoreEntry>>,
+    {
+        // This is asked first, since a late CRD's first list may end during the read.
+        let missing = self.resource().omission_if_missing();
         let mut objects = Vec::new();
         let mut left_out = None;
-        for entry in entries {
+        for entry in select(&self.resource().store) {
             let Some(stored) = entry.present() else { continue };
             let json = stored.json.text();
             let secrecy = &self.resource().rules.secrecy;
@@ -100,14 +106,15 @@ impl Watched {
                     }
                 }
                 Err(why) => {
-                    warn_once(entry, &why);
+                    warn_once(&entry, &why);
                     left_out = Some(entry);
                 }
             }
         }
         if let Some(omissions) = self.omissions.upgrade() {
             let name = left_out.map(|entry| self.resource().related(&entry.key));
-            omissions.note_read::<Cache<K>>(name.map(|name| format!("{name} does not decode")));
+            let undecodable = name.map(|name| format!("{name} does not decode"));
+            omissions.note_read::<Cache<K>>(missing.or(undecodable));
         }
         objects
     }
@@ -167,8 +174,7 @@ impl<K: Decodable> Cache<K> {
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<K> {
         match &self.source {
             Source::Watched(watched) => {
-                let entry = watched.resource().store.get(&store::key(namespace, name));
-                watched.read(entry.as_slice()).pop()
+                watched.read(|store| store.get(&store::key(namespace, name))).pop()
             }
             Source::Fixed(objects) => {
                 let (_, json) = objects
@@ -182,13 +188,13 @@ impl<K: Decodable> Cache<K> {
     /// The objects in `namespace`, or with `None` in all namespaces.
     fn select(&self, namespace: Option<&str>) -> Vec<K> {
         match &self.source {
-            Source::Watched(watched) => {
-                let mut entries = watched.resource().store.entries(namespace);
+            Source::Watched(watched) => watched.read(|store| {
+                let mut entries = store.entries(namespace);
                 entries.sort_unstable_by(|one, other| {
                     (one.namespace(), one.name()).cmp(&(other.namespace(), other.name()))
                 });
-                watched.read(&entries)
-            }
+                entries
+            }),
             Source::Fixed(objects) => objects
                 .iter()
                 .filter(|(given, _)| given.is_in(namespace))

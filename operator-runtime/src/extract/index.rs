@@ -16,7 +16,7 @@ use parking_lot::RwLockReadGuard;
 
 use super::{Context, Extract, Needs};
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, Resource},
     error::short_name,
     handler::{Omissions, Secrets, undeclared},
     plan_mode,
@@ -44,6 +44,8 @@ use crate::{
 /// ```
 pub struct Index<F: IndexFn> {
     table: Arc<Table<F::Key, F::Value>>,
+    /// The watch that fills the table; `None` in a unit test.
+    watch: Option<(Arc<Cluster>, ResourceIndex)>,
     /// `None` if the indexed kind has no secret fields.
     secret_source: Option<SecretSource>,
     /// A read that may lack some object's pairs is noted here, so that `Children::sync` does not
@@ -94,13 +96,15 @@ impl<F: IndexFn> Index<F> {
     /// Locks the table for a read. If the index function has failed for some object, the read is
     /// noted as incomplete whatever its key, since that object could have had any key.
     fn rows(&self) -> RwLockReadGuard<'_, Rows<F::Key, F::Value>> {
+        let watch = self.watch.as_ref().map(|(cluster, index)| &cluster.resources[*index]);
+        let missing = watch.and_then(Resource::omission_if_missing);
         let rows = self.table.0.read();
         if let Some(omissions) = self.omissions.upgrade() {
             let left_out = rows.failed.first().map(|key| {
                 let name = key.trim_start_matches('/');
                 format!("the index `{}` has failed for {name}", short_name::<F>())
             });
-            omissions.note_read::<Self>(left_out);
+            omissions.note_read::<Self>(missing.or(left_out));
         }
         rows
     }
@@ -150,6 +154,7 @@ impl<F: IndexFn> Clone for Index<F> {
     fn clone(&self) -> Self {
         Self {
             table: self.table.clone(),
+            watch: self.watch.clone(),
             secret_source: self.secret_source.clone(),
             omissions: self.omissions.clone(),
         }
@@ -158,7 +163,7 @@ impl<F: IndexFn> Clone for Index<F> {
 
 impl<F: IndexFn> Default for Index<F> {
     fn default() -> Self {
-        Self { table: Arc::default(), secret_source: None, omissions: Weak::new() }
+        Self { table: Arc::default(), watch: None, secret_source: None, omissions: Weak::new() }
     }
 }
 
@@ -179,12 +184,15 @@ impl<F: IndexFn> Extract for Index<F> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let indexes = &context.cluster()?.indexes;
+        let cluster = context.cluster()?;
         let erased: Arc<dyn Any + Send + Sync> =
-            indexes.get(&TypeId::of::<F>()).cloned().ok_or_else(|| undeclared("Index"))?;
+            cluster.indexes.get(&TypeId::of::<F>()).cloned().ok_or_else(|| undeclared("Index"))?;
         let table = erased.downcast().map_err(|_| undeclared("Index"))?;
+        let mut watches = cluster.resources.iter();
+        let watch = watches.find(|watch| watch.index_types.contains(&TypeId::of::<F>()));
         Ok(Self {
             table,
+            watch: watch.map(|watch| (cluster.clone(), watch.index)),
             secret_source: SecretSource::of(context, TypeId::of::<F>()),
             omissions: context.omissions(),
         })

@@ -158,7 +158,14 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
     async fn read_and_decode(&self, name: &ObjectName) -> Result<Option<K>> {
         let decoded = match &self.source {
             Source::Cluster(context) => {
-                let json = Box::pin(read(context, &ResourceId::of::<K>(), name)).await?;
+                let id = ResourceId::of::<K>();
+                let json = Box::pin(read(context, &id, name)).await?;
+                if json.is_none()
+                    && let Some(omissions) = context.omissions().upgrade()
+                    && let Some(watch) = context.cluster()?.view(&id, View::References)
+                {
+                    omissions.note_read::<Self>(watch.omission_if_missing());
+                }
                 json.map(|json| decode_with(&json, BadStatus::LeaveOut))
             }
             Source::Fixed(objects) => objects
@@ -251,7 +258,7 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
         Ok(object) => Some(object),
         Err(failure) => match failure.cause() {
             failure::Cause::Gone => None,
-            // A kind whose CRD is not installed has no objects.
+            // A kind whose CRD is not installed shows no objects.
             failure::Cause::NotServed if watch.is_some_and(cluster::Resource::is_absent) => {
                 return Ok(None);
             }

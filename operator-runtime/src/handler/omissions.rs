@@ -3,7 +3,7 @@
 //! A handler lists a `Cache`, makes one child for each object, and calls `sync`. If one object no
 //! longer decodes, the list lacks it, and `sync` would prune its child. So `Cache`, `Index` and
 //! `Refs` note here what they had to leave out (an *omission*), and `sync` prunes nothing while
-//! there is such a note.
+//! there is such a note. A kind whose CRD is missing is an omission too, unless it is optional.
 
 use std::any::TypeId;
 

@@ -89,6 +89,7 @@ impl Registry {
             view_selection: selection,
             caches,
             index_filters: indexers.iter().map(|indexer| indexer.handler.filter.clone()).collect(),
+            index_types: indexers.iter().filter_map(Function::index_type).collect(),
             adopts_children: config.adopt_children,
             read: Vec::new(),
             watched: Vec::new(),

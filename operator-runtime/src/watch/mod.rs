@@ -100,7 +100,9 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
 
 /// Records that discovery does not name the resource, for the reason `why`.
 ///
-/// If its CRD is not installed, the resource counts as empty, and the handlers that read it go on.
+/// If its CRD is not installed, the resource looks empty, and the handlers that read it go on. Unless
+/// the resource is optional, their reads keep `Children::sync` from pruning.
+///
 /// If the resource is served in another version, it has objects that we cannot see. Those handlers
 /// then wait, since a handler that found the cache empty would have `Children::sync` delete its
 /// children.
