@@ -203,3 +203,62 @@ mod staying {
         harness.at(CRDS).delete("rods.staying.example.com").await.unwrap();
     }
 }
+
+mod dropped_from {
+    use super::*;
+
+    pub const MODULE: &str = module_path!();
+
+    #[on::update]
+    async fn cut(_rod: &dropped::v1::Rod) {}
+}
+
+mod dropped {
+    use super::*;
+
+    rod!(v1, "dropped.example.com", "v1", meters);
+    rod!(v2, "dropped.example.com", "v2", meters);
+
+    #[on::update]
+    async fn cut(rod: &v2::Rod, journal: Journal) {
+        journal.note(format!("{} {}", rod.name_any(), rod.spec.meters));
+    }
+
+    #[tokio::test]
+    async fn an_edit_is_handled_although_the_version_of_its_record_is_no_longer_served() {
+        let harness = harness!();
+        let mut definition = crd("Rod", json!({"group": "dropped.example.com"}), json!({}));
+        harness.install(definition.clone()).await;
+        let before =
+            Operator::new(OPERATOR).module(dropped_from::MODULE).namespace(harness.namespace());
+        let running = harness.run(before.health_addr(([127, 0, 0, 1], 0).into())).await;
+        let old = harness.at("/apis/dropped.example.com/v1/namespaces/NS/rods");
+        for name in ["untouched", "edited"] {
+            let spec = json!({"meters": 1});
+            apply(&harness, "dropped.example.com/v1", "a", name, spec).await.unwrap();
+            old.until(name, |rod| !record(rod).is_null()).await.unwrap();
+        }
+        running.stop().await.unwrap();
+        old.patch("edited", json!({"spec": {"meters": 2}})).await.unwrap();
+
+        let versions = &mut definition["spec"]["versions"];
+        let mut second = versions[0].clone();
+        second["name"] = "v2".into();
+        versions[0]["served"] = false.into();
+        versions[0]["storage"] = false.into();
+        versions.as_array_mut().unwrap().push(second);
+        harness.at(CRDS).apply(definition).await.unwrap();
+        until("v1 to go", async || old.list().await.err()).await.unwrap();
+
+        let _running = harness.start_operator().await;
+        let rods = harness.at("/apis/dropped.example.com/v2/namespaces/NS/rods");
+        for name in ["untouched", "edited"] {
+            rods.until(name, |rod| record(rod)["version"] == "v2").await.unwrap();
+        }
+        harness.settle().await.unwrap();
+        assert_eq!(harness.journal().lines(), ["edited 2"]);
+        let [warning] = harness.complaints().try_into().unwrap();
+        assert_says!(warning, "edited", "no longer served");
+        harness.at(CRDS).delete("rods.dropped.example.com").await.unwrap();
+    }
+}

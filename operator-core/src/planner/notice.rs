@@ -73,7 +73,7 @@ reasons! {
     RecordUnreadable: Warning,
     /// Somebody else has written the record, so it may be out of date.
     RecordDistrusted: Warning,
-    /// The record's digests are of an API version that is no longer served.
+    /// The record's digests are of an API version that is no longer served, and do not fit.
     VersionNotServed: Warning,
     /// The object is being taken over from kopf.
     Adopted: Info,

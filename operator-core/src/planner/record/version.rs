@@ -24,8 +24,8 @@ pub enum Earlier {
     /// That is the handlers' own version, or it cannot be read. A digest that differs counts as a
     /// change.
     Same,
-    /// The version is no longer served, so there is nothing to compare. All handlers take a new
-    /// baseline.
+    /// The version is no longer served. A digest that fits the object as it is still proves that
+    /// nothing has changed. Any other digest counts as a change.
     NotServed,
     /// The object as the server converts it.
     Read(Box<Object>),
@@ -75,25 +75,38 @@ impl Planner<'_> {
         let rules = self.rules;
         // A release that renames a field often changes a handler's `field` with it.
         for handler in &rules.handlers {
-            if let Some((before, entry)) = self.with_earlier_field(handler)
-                && entry.open.is_none()
-                && entry.digest.is_some_and(|digest| self.is_unchanged(&before, digest, earlier))
-            {
-                self.memory.handlers.record_mut().entries.remove(&before.key);
-                self.memory.handlers.entry(handler).digest =
-                    Some(rules.input(handler, self.object));
-            }
+            self.move_to_new_field(handler, earlier);
         }
         let vanished: Vec<_> = self.vanished_handlers().map(|(handler, _)| handler).collect();
         for handler in rules.of_kind(HandlerKind::is_recorded).chain(&vanished) {
             self.move_entry(handler, earlier);
         }
-        if let Earlier::NotServed = earlier {
-            let message = "its record is of an API version that is no longer served, so an edit \
-                           that was not yet handled is passed over";
+        if let Earlier::NotServed = earlier
+            && rules.of_kind(HandlerKind::needs_intent).any(|handler| self.may_differ(handler))
+        {
+            let message = "its record is of an API version that is no longer served, so each \
+                           update or field handler whose input may have changed runs once";
             self.notify(Reason::VersionNotServed, None, message.into());
         }
         self.save_version();
+    }
+
+    fn move_to_new_field(&mut self, handler: &Handler, earlier: &Earlier) {
+        let Some((before, entry)) = self.with_earlier_field(handler) else { return };
+        let (Some(digest), None) = (entry.digest, &entry.open) else { return };
+        let input = self.rules.input(handler, self.object);
+        if let Earlier::NotServed = earlier {
+            // The old field may be absent only because this version has renamed it. So only the
+            // same value in the new field shows that nothing has changed.
+            if digest != input {
+                self.memory.handlers.open(&before);
+                return;
+            }
+        } else if !self.is_unchanged(&before, digest, earlier) {
+            return;
+        }
+        self.memory.handlers.record_mut().entries.remove(&before.key);
+        self.memory.handlers.entry(handler).digest = Some(input);
     }
 
     fn move_entry(&mut self, handler: &Handler, earlier: &Earlier) {
@@ -114,8 +127,11 @@ impl Planner<'_> {
 
     /// Whether `digest` is that of the handler's present input, in either version.
     fn is_unchanged(&self, handler: &Handler, digest: Digest, earlier: &Earlier) -> bool {
-        let Earlier::Read(earlier) = earlier else { return true };
-        [self.object, earlier].iter().any(|state| digest == self.rules.input(handler, state))
+        let fits = |state: &Object| digest == self.rules.input(handler, state);
+        match earlier {
+            Earlier::Read(earlier) => fits(self.object) || fits(earlier),
+            Earlier::Same | Earlier::NotServed => fits(self.object),
+        }
     }
 
     fn save_version(&mut self) {
