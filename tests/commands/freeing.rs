@@ -1,4 +1,4 @@
-//! `retry KIND`, and `uninstall KIND/NAME` beside a running operator.
+//! `retry KIND`, and `uninstall` beside a running operator.
 
 use operator_tests::*;
 
@@ -63,4 +63,30 @@ async fn uninstall_frees_one_terminating_object_while_the_operator_runs() {
     let (code, said) = ask(&harness, &["uninstall", "widget/alive", &own_namespace]);
     assert_eq!(code, 3, "{said}");
     assert_eq!(finalizers(&widgets.get("alive").await.unwrap().unwrap()), [FINALIZER]);
+}
+
+#[tokio::test]
+async fn uninstall_leaves_the_namespaces_of_another_installation_that_is_running() {
+    let plane = Arc::new(ControlPlane::start().await.unwrap());
+    let ours = harness!(plane.clone());
+    let theirs = harness!(plane);
+    let election = ["--leader-elect", "--own-namespace", theirs.namespace()];
+    let _program = Program::start(fixture_in(&theirs, "stubborn").args(election)).await;
+    theirs.create("w", json!({})).await;
+    theirs.until_recorded("w", "provision/create").await;
+    ours.create("w", json!({"metadata": {"finalizers": [FINALIZER]}})).await;
+
+    let uninstall = ["uninstall", "--own-namespace", ours.namespace()];
+    for flag in ["--from-namespace", "--namespace"] {
+        let (code, said) = ask(&ours, &[&uninstall[..], &[flag, theirs.namespace()]].concat());
+        assert_eq!(code, 3, "{said}");
+        assert_says!(said, format!("--namespace={}", theirs.namespace()));
+    }
+    let mut everywhere = fixture_in(&ours, "stubborn");
+    everywhere.env_remove("OPERATOR_NAMESPACE").args(uninstall);
+    assert_eq!(outcome(&mut everywhere).0, 3);
+
+    let (code, said) = ask(&ours, &uninstall);
+    assert_eq!(code, 0, "{said}");
+    assert_eq!(finalizers(&ours.widgets().get("w").await.unwrap().unwrap()), [""; 0]);
 }

@@ -345,6 +345,8 @@ async fn the_commands_know_the_scope_and_free_a_namespace_that_left_during_downt
         outcome(fixture("stubborn").args(["rbac", "--namespace-selector="])).1,
         "is empty"
     );
+    let still_watched = ["uninstall", "--from-namespace", harness.namespace()];
+    assert_eq!(outcome(&mut command(&still_watched)).0, 3);
     assert_eq!(outcome(&mut command(&["uninstall", "--from-namespace", left.namespace()])).0, 0);
     until_held(&left, "w", false).await;
     assert_eq!(finalizers(&harness.widgets().get("w").await.unwrap().unwrap()), [FINALIZER]);

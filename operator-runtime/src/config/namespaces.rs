@@ -7,6 +7,7 @@ use std::{collections::BTreeSet, fmt};
 
 use operator_core::{
     json::digest::DigestKey,
+    object::Object,
     syntax::selector::{Selector, is_dns_label},
 };
 use wildmatch::WildMatch;
@@ -91,6 +92,30 @@ impl NamespaceFilter {
         }
     }
 
+    /// The reverse of [`Self::for_lease`]. `None` for the digest of a long list.
+    pub(crate) fn from_lease(scope: &str) -> Option<Self> {
+        if scope == Self::ALL_IN_A_LEASE {
+            return Some(Self::default());
+        }
+        let (names, selector) = scope.split_once("--namespace-selector=").unwrap_or((scope, ""));
+        let names = match names.trim_end() {
+            "" => Vec::new(),
+            flag => flag.strip_prefix("--namespace=")?.split(',').map(str::to_owned).collect(),
+        };
+        Some(Self { names, selector: selector.into() })
+    }
+
+    /// Whether the namespace `name` is in the scope. Without its `object`, which has its labels, the
+    /// selector is taken to match.
+    pub(crate) fn may_cover(&self, name: &str, object: Option<&Object>) -> bool {
+        let is_named = self.names.is_empty()
+            || self.names.iter().any(|pattern| WildMatch::new(pattern).matches(name));
+        match (Selector::for_labels(&self.selector), object) {
+            (Ok(selector), Some(object)) => is_named && selector.matches(|key| object.label(key)),
+            _ => is_named,
+        }
+    }
+
     pub(crate) fn has_patterns(&self) -> bool {
         self.names.iter().any(|name| name.contains(WILDCARDS))
     }
@@ -160,5 +185,22 @@ impl Namespaces {
             }
             _ => vec![None],
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_scope_in_a_lease_is_read_back() {
+        for names in [Vec::new(), vec!["a".to_owned(), "team-*".to_owned()]] {
+            for selector in ["", "tier in (a,b),team=x"] {
+                let filter = NamespaceFilter { names: names.clone(), selector: selector.into() };
+                let read = NamespaceFilter::from_lease(&filter.for_lease()).unwrap();
+                assert_eq!((read.names, read.selector), (filter.names, filter.selector));
+            }
+        }
+        assert!(NamespaceFilter::from_lease("a long list of namespaces (00)").is_none());
     }
 }

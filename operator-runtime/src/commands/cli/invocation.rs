@@ -89,6 +89,7 @@ impl<'a> Invocation<'a> {
         let options = uninstall::Options {
             target: self.arguments.target(),
             namespace: self.arguments.text("from-namespace"),
+            operators_scope: self.operator.config.namespaces.clone(),
             records: self.arguments.is_set("records"),
             dry_run: self.arguments.is_set("dry-run"),
         };

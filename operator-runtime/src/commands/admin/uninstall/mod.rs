@@ -7,11 +7,12 @@
 //! removes the *record*: the annotation where the operator stores each handler's progress.
 //!
 //! The command deletes none of the user's objects. It refuses to act while a replica renews a
-//! Lease, because a running operator would put everything back. The exception is one named object
-//! that is being deleted, since the server lets nobody add a finalizer to such an object. It also
-//! refuses while objects need the operator's conversion webhook: see `versions.rs`.
+//! Lease: see `running.rs`. The exception is one named object that is being deleted, since the server
+//! lets nobody add a finalizer to such an object. It also refuses while objects need the operator's
+//! conversion webhook: see `versions.rs`.
 
 mod change;
+mod running;
 mod versions;
 mod webhooks;
 
@@ -22,15 +23,17 @@ use operator_core::{
 };
 use serde_json::{Value, json};
 
-use self::change::{Change, Removed};
+use self::{
+    change::{Change, Removed},
+    running::reason_to_refuse,
+};
 use super::{
     CommandContext, Report,
     amend::{MetadataPatch, amend},
-    cannot,
     objects::{TargetResource, kind_and_name},
     progress,
 };
-use crate::{Error, election::deployed::Deployed};
+use crate::{Error, config::NamespaceFilter};
 
 const CONCURRENT_WRITES: usize = 16;
 /// A line of progress is printed each time that this many more objects have been freed.
@@ -43,6 +46,8 @@ pub(crate) struct Options<'a> {
     /// `--from-namespace`: a namespace that the operator no longer watches. Only the objects in
     /// this namespace are freed, and the operator may go on running for the other namespaces.
     pub(crate) namespace: Option<&'a str>,
+    /// The namespaces that the operator's own flags select, which `--from-namespace` overrides.
+    pub(crate) operators_scope: NamespaceFilter,
     /// The records are removed too.
     pub(crate) records: bool,
     pub(crate) dry_run: bool,
@@ -77,8 +82,12 @@ pub(crate) async fn run(context: &CommandContext, options: Options<'_>) -> Resul
     }
 
     let is_one_terminating_object = matches!(&objects[..], [(_, object)] if object.is_deleting());
-    let refusal =
-        if is_one_terminating_object { None } else { reason_to_refuse(context, &options).await? };
+    let refusal = if is_one_terminating_object {
+        None
+    } else {
+        let named = objects.first().map(|(_, object)| object);
+        reason_to_refuse(context, &options, named).await?
+    };
     if let Some(refusal) = &refusal
         && !options.dry_run
     {
@@ -126,36 +135,6 @@ async fn resources_to_free(
         resources.retain(|resource| resource.served.namespaced);
     }
     Ok(resources)
-}
-
-/// Why nothing may be removed, if a replica of the operator is still renewing a Lease.
-async fn reason_to_refuse(
-    context: &CommandContext,
-    options: &Options<'_>,
-) -> Result<Option<String>, Error> {
-    if options.namespace.is_some() {
-        return Ok(None);
-    }
-    let deployed = Deployed {
-        api: &context.api,
-        operator: &context.registry.name,
-        namespace: context.config.own_namespace.as_deref(),
-    };
-    let renewed = deployed.wait_for_renewal(|_any_lease| true, announce_wait).await;
-    let Some(lease) = renewed.map_err(cannot("look for the operator's Lease"))? else {
-        return Ok(None);
-    };
-    Ok(Some(format!(
-        "the operator is running: {} holds the Lease {}. Scale it to zero first, or it would put \
-         everything back",
-        lease.holder, lease.name
-    )))
-}
-
-fn announce_wait(seconds: u64) {
-    progress(format!(
-        "a Lease names a holder; watching it for up to {seconds}s to see whether it is renewed"
-    ));
 }
 
 /// The metadata of each object of `resource` that has something to remove.
