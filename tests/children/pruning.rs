@@ -195,3 +195,60 @@ mod far {
         harness.journal().until_count("synced 0", 2).await;
     }
 }
+
+mod adopted {
+    use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret};
+
+    use super::*;
+
+    fn secret(name: &str) -> Secret {
+        serde_json::from_value(json!({"metadata": {"name": name}})).unwrap()
+    }
+
+    #[on::reconcile]
+    async fn serve(
+        widget: &Widget,
+        secrets: Children<Secret>,
+        claims: Children<PersistentVolumeClaim>,
+        journal: Journal,
+    ) -> Result<()> {
+        let wanted = if widget.spec.size == 0 { vec![secret("token")] } else { Vec::new() };
+        secrets.sync(wanted).await?;
+        claims.sync(Vec::<PersistentVolumeClaim>::new()).await?;
+        journal.note(format!("synced {}", widget.spec.size));
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn secret_or_claim_is_pruned_only_by_a_sync_that_has_named_it() {
+        let harness = harness!();
+        let secrets = harness.at("/api/v1/namespaces/NS/secrets");
+        let claims = harness.at("/api/v1/namespaces/NS/persistentvolumeclaims");
+        let widget = harness.create("w", json!({})).await;
+        let owner = json!({
+            "apiVersion": widget["apiVersion"],
+            "kind": "Widget",
+            "name": "w",
+            "uid": widget["metadata"]["uid"],
+            "controller": true,
+        });
+        let metadata = |name: &str| json!({"name": name, "ownerReferences": [owner]});
+        for name in ["password", "token"] {
+            secrets.create(json!({"metadata": metadata(name)})).await.unwrap();
+        }
+        let spec = json!({
+            "accessModes": ["ReadWriteOnce"],
+            "resources": {"requests": {"storage": "1Gi"}},
+        });
+        claims.create(json!({"metadata": metadata("data"), "spec": spec})).await.unwrap();
+
+        let _running = harness.run(harness.operator().adopt_children()).await;
+        harness.journal().until("synced 0").await;
+        harness.set_spec("w", json!({"size": 1})).await;
+        harness.journal().until("synced 1").await;
+        secrets.until_gone("token").await.unwrap();
+        assert!(secrets.get("password").await.unwrap().is_some());
+        let claim = claims.get("data").await.unwrap().unwrap();
+        assert!(claim["metadata"]["deletionTimestamp"].is_null());
+    }
+}

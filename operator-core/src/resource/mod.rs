@@ -50,6 +50,11 @@ impl ResourceId {
         self.group.is_empty() && self.plural == "secrets"
     }
 
+    /// Whether this is a built-in resource whose objects hold what no handler can make again.
+    pub fn holds_data(&self) -> bool {
+        self.is_secret() || (self.group.is_empty() && self.plural == "persistentvolumeclaims")
+    }
+
     /// Whether a CRD could define this resource. A CRD's group must contain a dot.
     pub fn could_be_custom(&self) -> bool {
         self.group.contains('.')

@@ -152,11 +152,19 @@ impl Functions {
     }
 
     /// The name of the one function that makes children of this kind; `None` if there are none or
-    /// several. A function with several attributes counts once. An adopted child can only belong to
-    /// that function, so its `sync` may prune the child.
+    /// several. A function with several attributes counts once.
     pub(crate) fn sole_maker_of<'a>(&'a self, kind: &'a ResourceId) -> Option<&'a str> {
         let mut names = self.makers_of(kind).map(|function| &*function.handler.name);
         let first = names.next()?;
         if names.all(|name| name == first) { Some(first) } else { None }
+    }
+
+    /// The function whose `sync` may prune an adopted child of this kind: its sole maker, to which
+    /// alone the child can belong.
+    ///
+    /// A kind that holds data has none. The handler may call `sync` for its other Secrets before it
+    /// calls `ensure` for the password, and a pruned password is lost.
+    pub(crate) fn pruner_of_adopted<'a>(&'a self, kind: &'a ResourceId) -> Option<&'a str> {
+        if kind.holds_data() { None } else { self.sole_maker_of(kind) }
     }
 }

@@ -93,7 +93,7 @@ impl<'a> Pass<'a> {
             // An object that no maker of the kind selects may belong to another installation.
             let takes_new =
                 functions.makers_of(id).any(|maker| maker.handler.filter.selects(&self.object));
-            let pruner = functions.sole_maker_of(id);
+            let pruner = functions.pruner_of_adopted(id);
             kinds.push(claim::ChildKind { index: *index, takes_new, pruner });
         }
         kinds

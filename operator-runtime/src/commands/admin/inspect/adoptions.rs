@@ -71,10 +71,14 @@ pub(super) fn notes(
             continue;
         }
         let child = &candidate.kind_and_name;
-        notes.push(match functions.sole_maker_of(&candidate.resource) {
+        notes.push(match functions.pruner_of_adopted(&candidate.resource) {
             Some(handler) => {
                 format!("would adopt {child}; `sync` in {handler} could then prune it")
             }
+            None if candidate.resource.holds_data() => format!(
+                "would adopt {child}; no `sync` prunes it until it has been applied, since it holds \
+                 data"
+            ),
             None => format!(
                 "would adopt {child}; no `sync` prunes it until it has been applied, since several \
                  handlers make its kind"
