@@ -17,6 +17,7 @@ mod isolation;
 mod kopf;
 mod lifecycle;
 mod limits;
+mod opting_out;
 mod records;
 mod refusals;
 mod releases;

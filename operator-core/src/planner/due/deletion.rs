@@ -86,7 +86,12 @@ impl Evaluation<'_, '_> {
                 Err("the status does not decode, so the delete handler would get none".into());
         }
         match applies {
-            Ok(false) => None,
+            Ok(false) => {
+                if self.was_guarded_and_has_not_run(handler) {
+                    self.warn_of_lost_match(index, handler);
+                }
+                None
+            }
             Ok(true) => {
                 self.offer(index, Cause::Delete);
                 Some(Cleanup::Running)
@@ -123,6 +128,15 @@ impl Evaluation<'_, '_> {
             return self.matcher.decodes(handler).map(|()| true);
         }
         planner.rules.matches(handler, self.object, self.matcher)
+    }
+
+    /// Whether the finalizer is on for this delete handler, and the handler has not finished.
+    fn was_guarded_and_has_not_run(&self, handler: &Handler) -> bool {
+        let planner = &*self.planner;
+        matches!(handler.kind, HandlerKind::Delete { optional: false, .. })
+            && planner.memory.handlers.get(handler).is_some_and(|entry| !entry.done)
+            && planner.has_finalizer()
+            && !planner.is_left_to_a_peer(handler)
     }
 
     /// A delete handler that gets no status finds no id in it, and takes that for nothing to do.

@@ -141,7 +141,12 @@ impl Evaluation<'_, '_> {
                     is_needed |= !optional;
                     first_unmatched = first_unmatched.or(Some(index));
                 }
-                _ => self.planner.memory.handlers.remove(handler),
+                _ => {
+                    if had_matched && has_finalizer && !optional {
+                        self.warn_of_lost_match(index, handler);
+                    }
+                    self.planner.memory.handlers.remove(handler);
+                }
             }
         }
         if let Some(index) = first_unmatched {
@@ -154,6 +159,25 @@ impl Evaluation<'_, '_> {
         let must_stay =
             (has_finalizer && self.owes_finally()) || self.planner.keeps_finalizer_for_a_peer();
         self.due.finalizer = Some(is_needed || must_stay);
+    }
+
+    /// To remove a label is how people take an object away from the operator. But they may not know
+    /// that what the delete handler would have removed then stays.
+    pub(super) fn warn_of_lost_match(&mut self, index: HandlerIndex, handler: &Handler) {
+        // The function may have a second attribute, to whose filters the object has moved.
+        for (_, other) in self.handlers(|kind| matches!(kind, HandlerKind::Delete { .. })) {
+            if other.name == handler.name && self.filter_result(other) == FilterResult::Matches {
+                return;
+            }
+        }
+        let message = "not run, since the object has stopped matching it; whatever it would have \
+                       cleaned up stays. To have it run in this case, give it `unmatched = true`";
+        // A deletion leaves the handler's entry in the record, so each evaluation comes here.
+        if self.planner.lifecycle.is_deleted() {
+            self.planner.notify_once(Reason::CleanupSkipped, Some(index), message.into());
+        } else {
+            self.planner.notify(Reason::CleanupSkipped, Some(index), message.into());
+        }
     }
 
     fn is_creating(&self) -> bool {
