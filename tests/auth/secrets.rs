@@ -51,7 +51,7 @@ async fn not_from_an_object_through_any_error_at_any_level() {
     for text in [
         "cannot use [hidden] in",
         "panicked at",
-        "rejected the handler's changes",
+        "the server rejected an edit",
         "a secret value in the record",
         "failed:  \"\" is invalid",
         "denied the request",

@@ -20,6 +20,7 @@ mod limits;
 mod opting_out;
 mod records;
 mod refusals;
+mod rejected_edits;
 mod releases;
 mod retries;
 mod sources;

@@ -26,6 +26,7 @@ use crate::{
     json,
     object::Object,
     redact::truncated,
+    status::Patch,
     stored::record::{Ending, Progress, RECORD_LIMIT, Record},
     syntax::condition::check_reason,
     time::{Time, rounded},
@@ -107,6 +108,7 @@ impl Planner<'_> {
     pub(super) fn on_run_began(&mut self, run: &Run) {
         let handler = &self.rules.handlers[run.handler];
         self.begin(handler, run.began);
+        self.memory.outbox.set_success(run.handler, None);
         let entry = self.memory.handlers.entry(handler);
         let retry_at = entry.open.as_ref().and_then(|open| open.next.or(open.poll));
         let was_scheduled = entry.wake.or(retry_at).is_some();
@@ -167,6 +169,8 @@ impl Planner<'_> {
             self.refuse_condition(run.handler, &why);
         }
         self.report_recovery(run, &outcome);
+        // An edit that went out with a step may have been rejected without the handler's knowledge.
+        let rejection = self.memory.outbox.untold_rejection(run.handler).map(str::to_owned);
         self.memory.outbox.forget_lost_edit(run.handler);
         if run.cause == Cause::Daemon {
             return self.on_daemon_ended(run, seen, outcome);
@@ -182,6 +186,13 @@ impl Planner<'_> {
         let handler = &self.rules.handlers[run.handler];
         if handler.kind.is_recorded() {
             self.memory.handlers.mark_record_behind();
+        }
+        let has_edits = rejection.is_some()
+            || self.memory.outbox.has_edit_of(run.handler)
+            || outcome.changes.patches.iter().any(|patch| matches!(patch, Patch::Object(_)));
+        let mut success = None;
+        if has_edits && outcome.fault.is_none() && !self.lifecycle.is_deleted() {
+            success = self.revocable_success(run, seen);
         }
         self.apply_outcome(run, seen, &outcome);
         self.note_outcome_for_conditions(run.handler, seen, &outcome);
@@ -201,6 +212,10 @@ impl Planner<'_> {
             self.memory.outbox.supersede_rejections(is_same_function, STEP_LIMIT);
         }
         self.enqueue(run.handler, outcome.changes, seen.generation());
+        match (success, rejection) {
+            (Some(success), Some(why)) => self.revoke(*success, &why),
+            (success, _) => self.memory.outbox.set_success(run.handler, success),
+        }
     }
 
     fn on_daemon_ended(&mut self, run: &Run, seen: &Object, outcome: Outcome) {
@@ -229,7 +244,7 @@ impl Planner<'_> {
         }
     }
 
-    fn apply_outcome(&mut self, run: &Run, seen: &Object, outcome: &Outcome) {
+    pub(super) fn apply_outcome(&mut self, run: &Run, seen: &Object, outcome: &Outcome) {
         if let Some(fault) = &outcome.fault {
             return self.fail(run, seen, outcome, fault);
         }
@@ -358,7 +373,7 @@ impl Planner<'_> {
         for handler in self.rules.of_kind(HandlerKind::is_recorded) {
             let Some(open) = self.memory.handlers.progress(handler) else { continue };
             // An object that the handler does not select may be another installation's.
-            if !open.parked || !handler.filter.selects(self.object) {
+            if !open.parked || open.rejected || !handler.filter.selects(self.object) {
                 continue;
             }
             let may_have_missed_a_wake = handler.has_children || handler.has_references;

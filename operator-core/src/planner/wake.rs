@@ -45,7 +45,8 @@ impl Planner<'_> {
     pub fn can_be_woken(&self, index: HandlerIndex) -> bool {
         let handler = &self.rules.handlers[index];
         let Some(entry) = self.memory.handlers.get(handler) else { return false };
-        entry.open.is_some() || matches!(handler.kind, HandlerKind::Reconcile)
+        let is_unfinished = entry.open.as_ref().is_some_and(|open| !open.rejected);
+        is_unfinished || matches!(handler.kind, HandlerKind::Reconcile)
     }
 
     /// Ends the handler's back-off, or unparks it. Of several wakes before a run, the last is the

@@ -135,6 +135,10 @@ pub struct Progress {
     /// No attempt follows until the input changes.
     #[serde(skip_serializing_if = "is_default")]
     pub parked: bool,
+    /// A create handler has succeeded, and is parked because the server rejected its edit. Neither a
+    /// wake nor another binary runs it again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rejected: bool,
     /// The binary in which the handler was parked. Another binary may have the fix, and tries again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub binary: Option<String>,

@@ -128,7 +128,10 @@ impl Planner<'_> {
                 }
                 _ => group.errors.extend(self.problem_in_progress(handler)),
             }
-            if is_due {
+            if self.awaits_verdict_on_edit(index) {
+                group.due.push(index);
+                group.is_blocked = true;
+            } else if is_due {
                 let counts_as_finished = outcome.is_some_and(|outcome| {
                     outcome.finishes >= finishes_needed
                         && outcome.generation == group.seen_generation

@@ -8,8 +8,10 @@ use crate::{
     brake::Brake,
     failure::Failure,
     json::patch,
-    planner::HandlerIndex,
+    object::Object,
+    planner::{HandlerIndex, Run},
     status::{CONDITIONS, StatusPatch},
+    stored::record::Entry,
 };
 
 /// While writes fail, this many of one handler's patches are kept. Past that, the oldest go.
@@ -82,11 +84,23 @@ pub(crate) struct EditDelivery {
     /// The conditions that the handler has set beside these changes. If the changes raise the
     /// generation, those conditions are written again for the new generation.
     pub(crate) conditions: Vec<StatusPatch>,
+    /// The handler's last attempt, if that has succeeded and fails should these changes be rejected.
+    pub(crate) success: Option<Box<Success>>,
+}
+
+/// What it takes to count an attempt as failed after it has been counted as a success.
+#[derive(Debug)]
+pub(crate) struct Success {
+    pub(crate) run: Run,
+    /// The state that the attempt was made on.
+    pub(crate) seen: Object,
+    /// The handler's entry before the success, with its baseline and its finished steps.
+    pub(crate) entry: Entry,
 }
 
 impl EditDelivery {
     pub(crate) fn new(author: HandlerIndex) -> Self {
-        Self { author, patches: Vec::new(), conditions: Vec::new() }
+        Self { author, patches: Vec::new(), conditions: Vec::new(), success: None }
     }
 
     pub(crate) fn add(&mut self, edit: Value) {

@@ -23,7 +23,7 @@ use self::{
 };
 pub(super) use self::{
     conditions::{LastOutcome, Problem, Said},
-    delivery::{EditDelivery, Shelved, StatusDelivery, Unstored},
+    delivery::{EditDelivery, Shelved, StatusDelivery, Success, Unstored},
     finalizer::FinalizerOwner,
     notices::Hold,
     outbox::{Lane, Retry},

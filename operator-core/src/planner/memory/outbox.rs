@@ -11,12 +11,13 @@
 //!   keeps undoing it. It holds up nothing, and is tried less and less often. Handlers still see it.
 //!
 //! An edit to the rest of the object has only the first two states. An edit that the API server
-//! rejects as invalid is dropped with a warning, since a user's later edit must win over it.
+//! rejects as invalid is dropped, since a user's later edit must win over it. The attempt that made
+//! the edit then counts as failed: see `writes/rejection.rs`.
 
 use std::{collections::VecDeque, time::Duration};
 
 use super::{
-    EditDelivery, Shelved, StatusDelivery,
+    EditDelivery, Shelved, StatusDelivery, Success,
     lean::{Lean, idle, push_bounded},
 };
 use crate::{
@@ -95,6 +96,8 @@ idle!(Busy);
 struct LostEdit {
     author: HandlerIndex,
     why: String,
+    /// The server has found the edit invalid, and has not just left out a part of it.
+    is_rejected: bool,
     /// A `commit` has failed for it.
     is_told: bool,
 }
@@ -173,6 +176,19 @@ impl Outbox {
         Some(edits.remove(position))
     }
 
+    /// Whether the handler has a queued edit.
+    pub(crate) fn has_edit_of(&self, author: HandlerIndex) -> bool {
+        self.busy.edits.iter().any(|delivery| delivery.author == author)
+    }
+
+    /// Says which attempt fails if the handler's queued edit is rejected.
+    pub(crate) fn set_success(&mut self, author: HandlerIndex, success: Option<Box<Success>>) {
+        let mut edits = self.busy.if_any().into_iter().flat_map(|busy| &mut busy.edits);
+        if let Some(delivery) = edits.find(|delivery| delivery.author == author) {
+            delivery.success = success;
+        }
+    }
+
     pub(crate) fn shelved(&self, key: &str, is_owned: bool) -> Option<&Shelved> {
         self.busy.shelf.iter().find(|shelved| *shelved.key == *key && shelved.is_owned == is_owned)
     }
@@ -221,9 +237,17 @@ impl Outbox {
     }
 
     /// The server has not kept an edit of this handler's, so the handler's next `commit` must fail.
-    pub(crate) fn note_lost_edit(&mut self, author: HandlerIndex, why: String) {
-        self.forget_lost_edit(author);
-        self.busy.lost_edits.push(LostEdit { author, why, is_told: false });
+    pub(crate) fn note_lost_edit(&mut self, author: HandlerIndex, why: String, is_rejected: bool) {
+        if is_rejected || self.untold_rejection(author).is_none() {
+            self.forget_lost_edit(author);
+            self.busy.lost_edits.push(LostEdit { author, why, is_rejected, is_told: false });
+        }
+    }
+
+    /// Why the server has rejected an edit of this running handler, if no `commit` has said so.
+    pub(crate) fn untold_rejection(&self, author: HandlerIndex) -> Option<&str> {
+        let lost = self.busy.lost_edits.iter().find(|lost| lost.author == author)?;
+        if lost.is_rejected && !lost.is_told { Some(&lost.why) } else { None }
     }
 
     /// Why the server has not kept an edit of this handler's, which the handler is now told.

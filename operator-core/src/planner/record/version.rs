@@ -118,7 +118,10 @@ impl Planner<'_> {
             self.rules.set_baseline(handler, &mut entry, self.object);
         }
         if let Some(open) = &mut entry.open
-            && open.input.is_some_and(|digest| self.is_unchanged(handler, digest, earlier))
+            && let Some(digest) = open.input
+            // In doubt, a create handler that has done its work does not run again.
+            && (self.is_unchanged(handler, digest, earlier)
+                || (open.rejected && matches!(earlier, Earlier::NotServed)))
         {
             open.input = Some(self.rules.input(handler, self.object));
         }

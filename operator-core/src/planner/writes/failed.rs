@@ -4,7 +4,7 @@
 //! |---|---|
 //! | A conflict, or a 404 | The object is read again. The next try is a JSON patch. |
 //! | The record is too large | The record gives up its previous states. |
-//! | The write is invalid | Its parts go one by one. An invalid status is shelved, and an invalid edit is dropped. |
+//! | The write is invalid | Its parts go one by one. An invalid status is shelved, and an invalid edit fails its attempt. |
 //! | Anything else | The write's lane backs off. |
 
 use std::time::Duration;
@@ -173,7 +173,6 @@ impl Planner<'_> {
         if is_combined(write) {
             return self.memory.outbox.go_one_by_one();
         }
-        let mut sequel = "it is tried less and less often";
         if let Some(sent) = &write.status {
             let cause = Unstored::Rejected(failure.clone());
             self.shelve_sent(sent, write.owner.is_some(), sent.change.clone(), cause);
@@ -181,14 +180,15 @@ impl Planner<'_> {
             let key = self.altered_key_of_conditions(wanted, self.object);
             self.memory.redos.note_altered(Footprint::CONDITIONS, key, self.now, self.object.uid());
         } else {
-            sequel = "the handler is not run again for that";
             for author in write.authors() {
-                self.memory.outbox.take_edit(author);
-                self.note_lost_edit(author, format!("the server rejected an edit: {failure}"));
+                self.on_edit_rejected(author, failure);
             }
+            return;
         }
-        let message =
-            format!("the server rejected {}: {failure}; {sequel}", noun_for(lane_of(write)));
+        let message = format!(
+            "the server rejected {}: {failure}; it is tried less and less often",
+            noun_for(lane_of(write))
+        );
         self.notify_once(Reason::ResultRejected, write.authors().next(), message);
     }
 

@@ -2,8 +2,9 @@
 //!
 //! A handler's outcome takes up to three writes, in this order: its result, its other changes to
 //! the status, and then its edits together with the record. The SDK's conditions go with the last
-//! write of the status. Without a status subresource, one write has all of that. A write that would
-//! change nothing is skipped.
+//! write of the status, but say that the handler has succeeded only after its edits are stored.
+//! Without a status subresource, one write has all of that. A write that would change nothing is
+//! skipped.
 //!
 //! `memory/outbox.rs` has the states that a change goes through until it is stored.
 
@@ -14,6 +15,7 @@ mod keys;
 mod overlay;
 mod rebase;
 mod record;
+mod rejection;
 mod status;
 mod written;
 
@@ -167,7 +169,7 @@ impl Planner<'_> {
     /// Only a handler that is still running can commit, so for any other this is not remembered.
     fn note_lost_edit(&mut self, author: HandlerIndex, why: String) {
         if self.memory.activity.is_running(author) {
-            self.memory.outbox.note_lost_edit(author, why);
+            self.memory.outbox.note_lost_edit(author, why, false);
         }
     }
 

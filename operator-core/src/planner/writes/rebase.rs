@@ -56,7 +56,9 @@ impl<'a> Rebase<'a> {
             let entry = memory.handlers.get(handler);
             let has_baseline = matches!(handler.kind, HandlerKind::Field)
                 || entry.is_some_and(|entry| entry.digest.is_some() || entry.open.is_some());
-            if !has_baseline || !(is_author || sees_conditions) {
+            // A create handler that has done its work must not run again for another handler's edit.
+            let is_rejected = memory.handlers.progress(handler).is_some_and(|open| open.rejected);
+            if !has_baseline || !(is_author || sees_conditions || is_rejected) {
                 continue;
             }
             let was = rules.input(handler, self.before);
@@ -65,7 +67,7 @@ impl<'a> Rebase<'a> {
                 continue;
             }
             let by_others = self.with_changes_of_others(&handler.name);
-            if by_others.is_none_or(|state| rules.input(handler, &state) == was) {
+            if is_rejected || by_others.is_none_or(|state| rules.input(handler, &state) == was) {
                 moved.push(Moved { index, handler, was, is });
             }
         }
