@@ -11,5 +11,6 @@ mod present;
 mod readiness;
 mod results;
 mod schemas;
+mod several_writers;
 mod unstored;
 mod writes;

@@ -357,7 +357,7 @@ pub struct Rules {
     pub is_other_version_stored: bool,
     /// Whether `observedGeneration`, `Reconciling` and `Stalled` are kept.
     pub kstatus: bool,
-    /// The status's schema, if the operator has the CRD and the status holds an enum.
+    /// The status's schema, if the operator has the CRD and the status holds an enum or a map.
     pub status_schema: Option<Value>,
     /// Whether a CRD defines the resource, so that the server stores zeros like any other value.
     pub is_custom: bool,

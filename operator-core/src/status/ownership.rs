@@ -7,6 +7,10 @@
 //! The API server tells them apart. Each such handler writes under a field manager of its own, so
 //! `managedFields` lists exactly the fields whose present values came from that handler's results.
 //! A field goes only if it is listed there. That holds through a restart, and costs no request.
+//!
+//! Say the create handler has returned `vm: {id, ip}`, and the reconciler has changed `ip` and now
+//! omits `vm`. Without `ip`, that struct would no longer decode. So an omitted value goes whole or
+//! stays whole, unless the schema shows that it is a map, whose keys do not depend on each other.
 
 use serde_json::{Map, Value};
 
@@ -67,7 +71,8 @@ impl OwnedResult {
 
     /// The merge patch that removes what earlier results have set and this result omits.
     fn removals(&self, status: &Value, target: &Target<'_>) -> Option<Value> {
-        let mut removals = omitted(status, target.owned?, &self.fields);
+        let schema = target.schema.unwrap_or(&Value::Null);
+        let mut removals = omitted(status, target.owned?, &self.fields, schema);
         removals.retain(|member, _| {
             let is_shared =
                 member == CONDITIONS || (target.has_kstatus && member == OBSERVED_GENERATION);
@@ -79,7 +84,7 @@ impl OwnedResult {
 
 /// The removals of those members of the map `stored` that the field set `owned` lists and that
 /// `returned` lacks. In a field set, `f:size` stands for the member `size`.
-fn omitted(stored: &Value, owned: &Value, returned: &Value) -> Map<String, Value> {
+fn omitted(stored: &Value, owned: &Value, returned: &Value, schema: &Value) -> Map<String, Value> {
     let mut removals = Map::new();
     for (field, owned_inside) in patch::members(owned) {
         let Some(key) = field.strip_prefix("f:") else { continue };
@@ -87,10 +92,14 @@ fn omitted(stored: &Value, owned: &Value, returned: &Value) -> Map<String, Value
         let is_omitted = returned[key].is_null();
         let removal = match value {
             Value::Object(members) if is_omitted || returned[key].is_object() => {
-                let inside = omitted(value, owned_inside, &returned[key]);
+                let schema =
+                    schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);
+                let inside = omitted(value, owned_inside, &returned[key], schema);
                 let becomes_empty = members.keys().all(|key| inside.get(key) == Some(&Value::Null));
                 if is_omitted && becomes_empty {
                     Some(Value::Null)
+                } else if is_omitted && !schema["additionalProperties"].is_object() {
+                    None
                 } else {
                     patch::non_empty(inside)
                 }
@@ -138,13 +147,13 @@ mod tests {
     }
 
     #[test]
-    fn an_omitted_map_goes_only_once_nothing_is_left_in_it() {
+    fn an_omitted_struct_goes_whole_or_stays_whole() {
         let status =
             json!({"ours": {"a": {"b": 1}}, "shared": {"a": 1, "b": 2}, "taken": {"a": 1}});
         let owned = json!({"f:ours": {"f:a": {"f:b": {}}}, "f:shared": {"f:a": {}}, "f:taken": {}});
         assert_eq!(
             after(status, owned, json!({}), None),
-            json!({"shared": {"b": 2}, "taken": {"a": 1}})
+            json!({"shared": {"a": 1, "b": 2}, "taken": {"a": 1}})
         );
     }
 

@@ -126,18 +126,24 @@ impl CrdSource {
         })
     }
 
-    /// The status's schema, if the status contains an enum or an alias. The planner then needs the
-    /// schema, so that merging a result into the status does not mix the fields of two variants, or
-    /// two names of one field.
-    pub(crate) fn status_with_enums(&self) -> Option<Value> {
+    /// The status's schema, if the status contains an enum, an alias or a map. The planner then needs
+    /// the schema, so that a result does not mix the fields of two variants or two names of one
+    /// field, and so that a map can lose single keys where a struct cannot.
+    pub(crate) fn status_for_planner(&self) -> Option<Value> {
         let status = self.derived_schema()?.pointer_mut("/properties/status")?.take();
-        if has_variants(&status) { Some(status) } else { None }
+        if has_variants(&status) || has_a_map(&status) { Some(status) } else { None }
     }
 }
 
 /// The schema of the only version of a derived CRD.
 fn first_schema(definition: &CustomResourceDefinition) -> Option<&JSONSchemaProps> {
     definition.spec.versions.first()?.schema.as_ref()?.open_api_v3_schema.as_ref()
+}
+
+/// Whether `schema` describes a map, or a struct with a map in it at any depth.
+fn has_a_map(schema: &Value) -> bool {
+    let mut fields = schema["properties"].as_object().into_iter().flatten();
+    schema["additionalProperties"].is_object() || fields.any(|(_, field)| has_a_map(field))
 }
 
 /// Whether one of [`VARIANT_KEYWORDS`] occurs anywhere in `schema`.

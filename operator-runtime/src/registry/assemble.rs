@@ -136,7 +136,7 @@ impl Registry {
             version: Some(id.version.as_str().into()),
             is_other_version_stored: is_other_version_stored(config, id),
             kstatus: self.kstatus.contains(id),
-            status_schema: own_crd.and_then(CrdSource::status_with_enums),
+            status_schema: own_crd.and_then(CrdSource::status_for_planner),
             is_custom: BuiltIn::of(&id.group, &id.plural).is_none(),
             ..Rules::new(self.name.clone(), handlers)
         }

@@ -1,0 +1,166 @@
+//! Several handlers and controllers write the same members of one status. None of them may lose
+//! what another has said.
+
+use std::collections::BTreeMap;
+
+use operator_tests::*;
+
+/// What the spec tells `handler` to say. It is JSON in a string, so that a patch replaces it whole.
+fn script(spec: &Value, handler: &str) -> Value {
+    serde_json::from_str(spec[handler].as_str().unwrap_or("{}")).unwrap()
+}
+
+/// Declares handlers that follow their scripts, for the resource that the module's `PLURAL` names.
+macro_rules! handlers {
+    () => {
+        #[on::create("test.example.com", "v1", PLURAL)]
+        async fn provision(object: &DynamicObject) -> Result<Value> {
+            let result = script(&object.data["spec"], "create");
+            ensure!(result != "wait", Waiting::new("for the provider"));
+            Ok(result)
+        }
+
+        #[on::update("test.example.com", "v1", PLURAL, field = "spec.update", condition = "Ready")]
+        async fn change(object: &DynamicObject) -> Value {
+            script(&object.data["spec"], "update")
+        }
+
+        #[on::reconcile("test.example.com", "v1", PLURAL)]
+        async fn serve(object: &DynamicObject) -> Value {
+            script(&object.data["spec"], "reconcile")
+        }
+    };
+}
+
+/// The object `w`, and the operator that handles it.
+struct Scene {
+    harness: Harness,
+    objects: Objects,
+    running: Option<RunningOperator>,
+}
+
+impl Scene {
+    /// `schema` has the members of the status that are not free-form.
+    async fn with_schema(harness: Harness, kind: &str, schema: Value) -> Self {
+        let status = json!({"properties": schema});
+        let version = json!({"schema": {"openAPIV3Schema": {"properties": {"status": status}}}});
+        harness.install(crd(kind, json!({}), version)).await;
+        let running = harness.start_operator().await;
+        Self::of(harness, kind, running).await
+    }
+
+    /// Creates the object. Its create handler waits until it gets another script.
+    async fn of(harness: Harness, kind: &str, running: RunningOperator) -> Self {
+        let objects = harness.at(&WIDGETS.replace("widget", &kind.to_lowercase()));
+        let object = json!({
+            "apiVersion": "test.example.com/v1",
+            "kind": kind,
+            "metadata": {"name": "w"},
+            "spec": {"create": "\"wait\""},
+        });
+        objects.create(object).await.unwrap();
+        harness.settle().await.unwrap();
+        Self { harness, objects, running: Some(running) }
+    }
+
+    /// Gives handlers new scripts, and returns the status once they have run.
+    async fn say(&self, scripts: Value) -> Value {
+        let scripts = scripts.as_object().unwrap().iter();
+        let spec: Value = scripts.map(|(handler, script)| (handler, script.to_string())).collect();
+        self.objects.patch("w", json!({"spec": spec})).await.unwrap();
+        self.status().await
+    }
+
+    async fn status(&self) -> Value {
+        if self.running.is_some() {
+            self.harness.settle().await.unwrap();
+            // That is long enough for a waiting handler's next attempt, and for a tick.
+            self.harness.advance(Duration::from_secs(3600)).await.unwrap();
+            self.harness.settle().await.unwrap();
+        }
+        self.objects.get("w").await.unwrap().unwrap()["status"].take()
+    }
+
+    async fn write_as_another_controller(&self, status: Value) {
+        self.objects.patch("w/status?fieldManager=other", json!({"status": status})).await.unwrap();
+    }
+}
+
+mod required_member {
+    use super::*;
+
+    const PLURAL: &str = "nics";
+    handlers!();
+
+    #[tokio::test]
+    async fn an_omitted_struct_stays_whole_if_part_of_it_is_anothers() {
+        let text = json!({"type": "string"});
+        let properties = json!({"id": text, "ip": text});
+        let net = json!({"type": "object", "required": ["id", "ip"], "properties": properties});
+        let scene = Scene::with_schema(harness!(), "Nic", json!({"net": net})).await;
+        scene.say(json!({"create": {"net": {"id": "i-1", "ip": "1"}}})).await;
+        scene.say(json!({"reconcile": {"net": {"id": "i-1", "ip": "2"}}})).await;
+        let status = scene.say(json!({"reconcile": {"size": 1}})).await;
+        assert_eq!(status["net"], json!({"id": "i-1", "ip": "2"}));
+        assert_eq!(status["size"], 1);
+    }
+}
+
+mod typed {
+    use super::*;
+
+    #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    #[kube(group = "test.example.com", version = "v1", kind = "Guest", namespaced)]
+    #[kube(status = "GuestStatus")]
+    struct GuestSpec {
+        create: Option<String>,
+        reconcile: Option<String>,
+    }
+
+    #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    struct GuestStatus {
+        vm: Option<Vm>,
+        ports: Option<BTreeMap<String, u16>>,
+    }
+
+    #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    struct Vm {
+        id: String,
+        ip: String,
+    }
+
+    #[on::create]
+    async fn provision(guest: &Guest) -> Result<GuestStatus> {
+        let result = script(&json!(guest.spec), "create");
+        ensure!(result != "wait", Waiting::new("for the provider"));
+        Ok(serde_json::from_value(result)?)
+    }
+
+    #[on::reconcile]
+    async fn serve(guest: &Guest) -> Result<GuestStatus> {
+        Ok(serde_json::from_value(script(&json!(guest.spec), "reconcile"))?)
+    }
+
+    #[on::delete]
+    async fn deprovision(guest: &Guest, journal: Journal) {
+        let vm = guest.status.as_ref().and_then(|status| status.vm.as_ref());
+        journal.note(format!("delete {}", vm.map_or("nothing", |vm| &vm.id)));
+    }
+
+    #[tokio::test]
+    async fn a_shared_struct_keeps_the_id_and_a_shared_map_loses_the_reconcilers_keys() {
+        let harness = harness!();
+        let running = harness.run(harness.operator().crd::<Guest>().install_crds()).await;
+        let scene = Scene::of(harness, "Guest", running).await;
+        scene.say(json!({"create": {"vm": {"id": "i-1", "ip": "1"}, "ports": {"ssh": 22}}})).await;
+        let result = json!({"vm": {"id": "i-1", "ip": "2"}, "ports": {"http": 80}});
+        scene.say(json!({"reconcile": result})).await;
+        scene.write_as_another_controller(json!({"ports": {"dns": 53}})).await;
+        let status = scene.say(json!({"reconcile": {}})).await;
+        assert_eq!(status["ports"], json!({"ssh": 22, "dns": 53}));
+
+        scene.objects.delete("w").await.unwrap();
+        scene.objects.until_gone("w").await.unwrap();
+        assert_eq!(scene.harness.journal().lines(), ["delete i-1"]);
+    }
+}
