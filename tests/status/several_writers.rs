@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 
 use operator_tests::*;
 
+use super::unstored::refuse_status;
+
 /// What the spec tells `handler` to say. It is JSON in a string, so that a patch replaces it whole.
 fn script(spec: &Value, handler: &str) -> Value {
     serde_json::from_str(spec[handler].as_str().unwrap_or("{}")).unwrap()
@@ -40,6 +42,11 @@ struct Scene {
 }
 
 impl Scene {
+    async fn new(harness: Harness) -> Self {
+        let running = harness.start_operator().await;
+        Self::of(harness, "Widget", running).await
+    }
+
     /// `schema` has the members of the status that are not free-form.
     async fn with_schema(harness: Harness, kind: &str, schema: Value) -> Self {
         let status = json!({"properties": schema});
@@ -65,10 +72,14 @@ impl Scene {
 
     /// Gives handlers new scripts, and returns the status once they have run.
     async fn say(&self, scripts: Value) -> Value {
+        self.give(scripts).await;
+        self.status().await
+    }
+
+    async fn give(&self, scripts: Value) {
         let scripts = scripts.as_object().unwrap().iter();
         let spec: Value = scripts.map(|(handler, script)| (handler, script.to_string())).collect();
         self.objects.patch("w", json!({"spec": spec})).await.unwrap();
-        self.status().await
     }
 
     async fn status(&self) -> Value {
@@ -79,6 +90,14 @@ impl Scene {
             self.harness.settle().await.unwrap();
         }
         self.objects.get("w").await.unwrap().unwrap()["status"].take()
+    }
+
+    async fn stop(&mut self) {
+        self.running.take().unwrap().stop().await.unwrap();
+    }
+
+    async fn start(&mut self) {
+        self.running = Some(self.harness.start_operator().await);
     }
 
     async fn write_as_another_controller(&self, status: Value) {
@@ -162,5 +181,64 @@ mod typed {
         scene.objects.delete("w").await.unwrap();
         scene.objects.until_gone("w").await.unwrap();
         assert_eq!(scene.harness.journal().lines(), ["delete i-1"]);
+    }
+}
+
+mod conditions {
+    use super::*;
+
+    const PLURAL: &str = "widgets";
+    handlers!();
+
+    fn provisioned(reason: &str) -> Value {
+        json!({"conditions": [{"type": "Provisioned", "status": "True", "reason": reason}]})
+    }
+
+    fn reason_in(status: Value) -> Value {
+        condition(&json!({"status": status}), "Provisioned")["reason"].clone()
+    }
+
+    #[tokio::test]
+    async fn one_that_create_has_set_since_stays() {
+        let scene = Scene::new(harness!()).await;
+        scene.say(json!({"reconcile": provisioned("Guessed")})).await;
+        scene.say(json!({"create": provisioned("Guessed")})).await;
+        assert_eq!(reason_in(scene.say(json!({"reconcile": {}})).await), "Guessed");
+    }
+
+    #[tokio::test]
+    async fn one_that_an_update_sets_as_the_reconciler_omits_it_stays() {
+        let scene = Scene::new(harness!()).await;
+        scene.say(json!({"create": {}, "reconcile": provisioned("Guessed")})).await;
+        let status = scene.say(json!({"update": provisioned("Checked"), "reconcile": {}})).await;
+        assert_eq!(reason_in(status), "Checked");
+    }
+
+    #[tokio::test]
+    async fn one_that_another_controller_has_set_since_stays() {
+        let mut scene = Scene::new(harness!()).await;
+        scene.say(json!({"create": {}, "reconcile": provisioned("Ours")})).await;
+        scene.stop().await;
+        scene.write_as_another_controller(provisioned("Theirs")).await;
+        scene.say(json!({"reconcile": {}})).await;
+        scene.start().await;
+        assert_eq!(reason_in(scene.status().await), "Theirs");
+    }
+
+    #[tokio::test]
+    async fn one_whose_newer_value_was_never_written_still_goes() {
+        let mut scene = Scene::new(harness!()).await;
+        scene.say(json!({"create": {}, "reconcile": provisioned("Old")})).await;
+        let refusal = scene.harness.inject_checked(refuse_status(503));
+        scene.give(json!({"reconcile": provisioned("New")})).await;
+        let has_both =
+            |object: &Value| record(object)["conditions"]["serve"]["Provisioned"][1].is_string();
+        scene.objects.until("w", has_both).await.unwrap();
+        refusal.until_fired().await;
+        scene.running = None;
+        scene.say(json!({"reconcile": {}})).await;
+        drop(refusal);
+        scene.start().await;
+        assert_eq!(reason_in(scene.status().await), Value::Null);
     }
 }

@@ -8,7 +8,14 @@
 use serde_json::{Value, json};
 
 use super::{CONDITIONS, OBSERVED_GENERATION, Target, set_member};
-use crate::{json::patch, redact::truncated, syntax::condition};
+use crate::{
+    json::{
+        digest::{Digest, DigestKey},
+        patch,
+    },
+    redact::truncated,
+    syntax::condition,
+};
 
 /// The longest message that the schema of Kubernetes' own `Condition` allows.
 const MESSAGE_LIMIT: usize = 32_768;
@@ -109,6 +116,22 @@ fn unchanged_since<'a>(condition: &Value, target: &Target<'a>) -> Option<&'a str
 pub(super) fn remove(status: &mut Value, kind: &str) {
     if let Some(Value::Array(list)) = status.get_mut(CONDITIONS) {
         list.retain(|condition| condition["type"] != kind);
+    }
+}
+
+/// The digest of a condition's status and reason, by which a handler knows its own condition again.
+/// The message is left out, since one that changes in each run would cost a write of the record.
+///
+/// This is a stored format.
+pub(crate) fn digest_of(condition: &Value) -> Digest {
+    let said = ["status", "reason"].map(|field| condition[field].as_str().unwrap_or(""));
+    DigestKey::default().salted("").of(Some(&json!(said)))
+}
+
+/// Removes the condition of the type `kind`, if it has one of these digests.
+pub(super) fn withdraw(status: &mut Value, kind: &str, digests: &[Digest]) {
+    if find(Some(status), kind).is_some_and(|stored| digests.contains(&digest_of(stored))) {
+        remove(status, kind);
     }
 }
 

@@ -21,7 +21,10 @@ pub use self::{
     ownership::OwnedResult,
     variants::{Variant, variants_in},
 };
-use crate::{json::patch, time::Time};
+use crate::{
+    json::{digest::Digest, patch},
+    time::Time,
+};
 
 /// The key of the status's list of conditions.
 pub const CONDITIONS: &str = "conditions";
@@ -59,6 +62,9 @@ pub enum StatusPatch {
     SetCondition(Condition),
     /// Removes the condition of this type.
     RemoveCondition(String),
+    /// Removes the condition of this type, if it still says what a result has said. Those are the
+    /// digests of its status and reason.
+    WithdrawCondition(String, Vec<Digest>),
     /// Sets `observedGeneration` for this generation of the object. `None` removes the field.
     Observe(Option<i64>),
 }
@@ -153,6 +159,7 @@ impl StatusPatch {
                 conditions::set(status, condition.to_json(target), target);
             }
             Self::RemoveCondition(kind) => conditions::remove(status, kind),
+            Self::WithdrawCondition(kind, digests) => conditions::withdraw(status, kind, digests),
             Self::Observe(generation) => {
                 let observed = target.observed_generation(*generation);
                 set_member(status, OBSERVED_GENERATION, observed.into());
@@ -169,6 +176,10 @@ impl StatusPatch {
                 earlier.iter().all(|old| list.iter().any(|new| new["type"] == old["type"]))
             }
             (Self::Displace(keys), Self::Displace(earlier_keys)) => keys == earlier_keys,
+            // It may well remove nothing, so whatever sets that condition still counts.
+            (Self::WithdrawCondition(..), Self::SetCondition(_) | Self::RemoveCondition(_)) => {
+                false
+            }
             _ => self.condition_type().is_some_and(|kind| earlier.condition_type() == Some(kind)),
         }
     }
@@ -227,8 +238,19 @@ impl StatusPatch {
     pub(crate) fn condition_type(&self) -> Option<&str> {
         match self {
             Self::SetCondition(condition) => Some(&condition.kind),
-            Self::RemoveCondition(kind) => Some(kind),
+            Self::RemoveCondition(kind) | Self::WithdrawCondition(kind, _) => Some(kind),
             _ => None,
+        }
+    }
+
+    /// The types of the conditions that this patch sets.
+    pub(crate) fn types_set(&self) -> Vec<&str> {
+        match self {
+            Self::SetCondition(condition) => vec![&condition.kind],
+            Self::MergeConditions(list) => {
+                list.iter().filter_map(|condition| condition["type"].as_str()).collect()
+            }
+            _ => Vec::new(),
         }
     }
 

@@ -24,6 +24,10 @@ pub const FORMAT: u32 = 1;
 /// The most that a record may take. All of an object's annotations share 256 KiB.
 pub const RECORD_LIMIT: usize = 48 * 1024;
 
+/// By type: the digest of a condition's status and reason. While a new value is on its way to the API
+/// server, the digest of the stored one is there too.
+pub type OwnConditions = BTreeMap<String, Vec<Digest>>;
+
 /// The handlers' state for one object.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
@@ -46,8 +50,8 @@ pub struct Record {
     /// By handler key: the merge patch for the status that the handler has returned, and that the
     /// API server has not stored yet.
     pub results: Option<Arc<BTreeMap<String, Value>>>,
-    /// By the name of a reconciler or a timer: the types of the conditions that its results have set.
-    pub conditions: Option<Arc<BTreeMap<String, BTreeSet<String>>>>,
+    /// By the name of a reconciler or a timer: the conditions that its results have set.
+    pub conditions: Option<Arc<BTreeMap<String, OwnConditions>>>,
     /// State by handler key.
     pub entries: Entries,
 }
@@ -226,7 +230,7 @@ struct StoredRecord<'a> {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     results: Option<Cow<'a, BTreeMap<String, Value>>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    conditions: Option<Cow<'a, BTreeMap<String, BTreeSet<String>>>>,
+    conditions: Option<Cow<'a, BTreeMap<String, OwnConditions>>>,
     handlers: BTreeMap<Cow<'a, str>, StoredEntry<'a>>,
     /// Handlers mostly share their previous state, so each is stored once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -531,6 +535,9 @@ mod tests {
         let stored = include_str!("../../tests/records/format-1-results.json");
         let Found::Own(record) = Record::decode(stored, "u") else { panic!() };
         assert_eq!(record.results.as_ref().unwrap()["provision/create"]["id"], "db-7");
+        let degraded = serde_json::json!({"status": "True", "reason": "DiskFull"});
+        let digest = crate::status::conditions::digest_of(&degraded);
+        assert_eq!(record.conditions.as_ref().unwrap()["serve"]["Degraded"], [digest]);
         assert_eq!(record.encode("u"), stored.trim());
     }
 

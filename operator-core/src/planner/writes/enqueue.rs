@@ -1,17 +1,18 @@
 //! Sorts what a handler has returned into deliveries, and puts those into the outbox.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use serde_json::Value;
 
 use crate::{
-    json::patch,
+    json::{digest::Digest, patch},
     object::Object,
     planner::{
         Changes, HandlerIndex, Planner,
         memory::{EditDelivery, StatusDelivery},
     },
     status::{OBSERVED_GENERATION, Patch, StatusPatch, conditions, set_generation},
+    stored::record::OwnConditions,
 };
 
 /// The most types of condition that the record lists for one handler.
@@ -86,6 +87,7 @@ impl Planner<'_> {
         for mut delivery in [result, status] {
             if !delivery.patches.is_empty() {
                 delivery.secret_members.clone_from(&changes.secret_members);
+                self.take_over_conditions(&delivery);
                 self.memory.outbox.push_status(delivery);
             }
         }
@@ -97,7 +99,7 @@ impl Planner<'_> {
     /// Turns the conditions in a reconciler's or a timer's result into patches of their own: one
     /// that sets those that it lists, and one that removes each type that it no longer lists.
     ///
-    /// The list is shared with other writers, so the record notes which types are this handler's.
+    /// The list is shared with other writers, so the record notes which conditions are this handler's.
     pub(crate) fn split_off_result_conditions(
         &mut self,
         author: HandlerIndex,
@@ -121,25 +123,71 @@ impl Planner<'_> {
             // A handler that returns the stored status with a few changes repeats other writers'
             // conditions. Those do not become its own, and may have changed since it saw them.
             listed.retain(|condition| {
-                before.contains(type_of(condition)) || !is_echo(condition, seen)
+                before.contains_key(type_of(condition)) || !is_echo(condition, seen)
             });
-            for kind in listed.iter().map(type_of) {
-                omitted.remove(kind);
-                if own.len() < MOST_CONDITION_TYPES && !self.keeps_condition(kind) {
-                    own.insert(kind.to_owned());
-                }
+            for condition in &listed {
+                omitted.remove(type_of(condition));
+                self.add_own_condition(&mut own, condition);
             }
             patches.push(StatusPatch::MergeConditions(listed));
         }
         // An omitted type stays in the record until the condition is seen to have gone.
-        patches.extend(omitted.into_iter().map(StatusPatch::RemoveCondition));
+        patches.extend(
+            omitted
+                .into_iter()
+                .map(|(kind, digests)| StatusPatch::WithdrawCondition(kind, digests)),
+        );
         changes.patches.splice(1..1, patches.into_iter().map(Patch::Status));
         if own != before {
             self.note_condition_types(name, own);
         }
     }
 
-    /// Once nothing is left to write, a type that the status lacks is no handler's any more.
+    fn add_own_condition(&self, own: &mut OwnConditions, condition: &Value) {
+        let kind = type_of(condition);
+        let has_room = own.len() < MOST_CONDITION_TYPES || own.contains_key(kind);
+        if !has_room || self.keeps_condition(kind) {
+            return;
+        }
+        // If the new value is never written, the stored one must still go when the type is omitted.
+        let stored = self.digest_of_stored_condition(kind);
+        let digests = own.entry(kind.to_owned()).or_default();
+        digests.retain(|digest| Some(*digest) == stored);
+        let new = conditions::digest_of(condition);
+        if !digests.contains(&new) {
+            digests.push(new);
+        }
+    }
+
+    fn digest_of_stored_condition(&self, kind: &str) -> Option<Digest> {
+        conditions::find(self.object.part("status"), kind).map(conditions::digest_of)
+    }
+
+    /// Say a reconciler reports `Provisioned: False` until the create handler sets it to `True`. The
+    /// condition is then no longer the reconciler's to remove.
+    fn take_over_conditions(&mut self, delivery: &StatusDelivery) {
+        let Some(known) = self.memory.handlers.record().conditions.clone() else { return };
+        let author = &self.rules.handlers[delivery.author].name;
+        for (name, before) in known.iter() {
+            let mut own = before.clone();
+            for change in &delivery.patches {
+                let is_own_result = delivery.is_owned
+                    && **author == **name
+                    && matches!(change, StatusPatch::MergeConditions(_));
+                if !is_own_result {
+                    for kind in change.types_set() {
+                        own.remove(kind);
+                    }
+                }
+            }
+            if own != *before {
+                self.note_condition_types(name, own);
+            }
+        }
+    }
+
+    /// Once nothing is left to write, a condition that has gone, or that somebody else has changed,
+    /// is no handler's any more.
     pub(super) fn forget_types_of_removed_conditions(&mut self) {
         let Some(known) = self.memory.handlers.record().conditions.clone() else { return };
         if !self.memory.outbox.shelf().is_empty() {
@@ -147,14 +195,18 @@ impl Planner<'_> {
         }
         for (name, types) in known.iter() {
             let mut stored = types.clone();
-            stored.retain(|kind| conditions::find(self.object.part("status"), kind).is_some());
+            for (kind, digests) in &mut stored {
+                let present = self.digest_of_stored_condition(kind);
+                digests.retain(|digest| Some(*digest) == present);
+            }
+            stored.retain(|_, digests| !digests.is_empty());
             if stored != *types {
                 self.note_condition_types(name, stored);
             }
         }
     }
 
-    fn note_condition_types(&mut self, name: &str, own: BTreeSet<String>) {
+    fn note_condition_types(&mut self, name: &str, own: OwnConditions) {
         let handlers = &mut self.memory.handlers;
         let mut types = handlers.record().conditions.as_deref().cloned().unwrap_or_default();
         if own.is_empty() {
