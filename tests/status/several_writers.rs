@@ -242,3 +242,77 @@ mod conditions {
         assert_eq!(reason_in(scene.status().await), Value::Null);
     }
 }
+
+mod repeated {
+    use super::*;
+
+    const PLURAL: &str = "widgets";
+    handlers!();
+
+    #[on::timer("test.example.com", "v1", PLURAL, interval = "10m")]
+    async fn probe(object: &DynamicObject) -> Value {
+        script(&object.data["spec"], "timer")
+    }
+
+    /// It never returns, so only what `commit` has stored outlasts the process.
+    #[on::update("test.example.com", "v1", PLURAL, field = "spec.commit")]
+    async fn request(object: &DynamicObject, edit: Edit, journal: Journal) -> Result<()> {
+        if !journal.is_set("restarted") {
+            edit.status(script(&object.data["spec"], "commit")).commit().await?;
+            journal.note("committed");
+            journal.until_set("never").await;
+        }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn an_id_that_create_returns_stays_through_a_restart() {
+        let mut scene = Scene::new(harness!()).await;
+        let status = scene.say(json!({"reconcile": {"id": "i-1", "phase": "New"}})).await;
+        assert_eq!(status["id"], "i-1");
+        scene.say(json!({"create": {"id": "i-1"}})).await;
+        scene.stop().await;
+        scene.start().await;
+        let status = scene.say(json!({"reconcile": {}})).await;
+        assert_eq!(status["id"], "i-1");
+        assert_eq!(status["phase"], Value::Null);
+    }
+
+    #[tokio::test]
+    async fn a_committed_id_stays_through_a_crash() {
+        let mut scene = Scene::new(harness!()).await;
+        scene.say(json!({"create": {}, "reconcile": {"id": "i-1"}})).await;
+        scene.give(json!({"commit": {"id": "i-1"}})).await;
+        scene.harness.journal().until("committed").await;
+        scene.running = None;
+        scene.harness.journal().set("restarted");
+        scene.say(json!({"reconcile": {"size": 1}})).await;
+        scene.start().await;
+        let status = scene.status().await;
+        assert_eq!(status["size"], 1);
+        assert_eq!(status["id"], "i-1");
+    }
+
+    #[tokio::test]
+    async fn a_value_that_the_reconciler_has_changed_since_goes() {
+        let scene = Scene::new(harness!()).await;
+        scene.say(json!({"reconcile": {"phase": "New"}})).await;
+        scene.say(json!({"create": {"phase": "New"}})).await;
+        scene.say(json!({"reconcile": {"phase": "Old"}})).await;
+        assert_eq!(scene.say(json!({"reconcile": {}})).await["phase"], Value::Null);
+    }
+
+    #[tokio::test]
+    async fn a_value_stays_as_long_as_a_timer_says_it_too() {
+        let scene = Scene::new(harness!()).await;
+        scene.say(json!({"create": {}, "reconcile": {"up": true}})).await;
+        scene.say(json!({"timer": {"up": true}})).await;
+        // No tick comes between this edit and the look, so the timer cannot have put it back.
+        scene.give(json!({"reconcile": {"size": 1}})).await;
+        let object = scene.objects.until("w", |object| object["status"]["size"] == 1).await;
+        assert_eq!(object.unwrap()["status"]["up"], true);
+
+        scene.say(json!({"timer": {}})).await;
+        assert_eq!(scene.say(json!({"reconcile": {}})).await["up"], Value::Null);
+    }
+}

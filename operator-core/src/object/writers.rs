@@ -141,6 +141,11 @@ impl Object {
         results.get(&manager[operator.as_str().len() + 1..])
     }
 
+    /// The field sets of all functions' results.
+    pub(crate) fn fields_of_all_results(&self) -> impl Iterator<Item = &Value> {
+        patch::members(&self.meta(KEY)["results"]).map(|(_, fields)| fields)
+    }
+
     /// The field manager that wrote the record, if that was not this operator.
     pub(crate) fn foreign_writer_of_record(&self) -> Option<&str> {
         self.meta(KEY)["record"].as_str()

@@ -16,9 +16,10 @@ use std::borrow::Cow;
 
 use serde_json::{Map, Value};
 
+pub(crate) use self::ownership::owns;
 pub use self::{
     conditions::Condition,
-    ownership::OwnedResult,
+    ownership::{KeptFields, OwnedResult},
     variants::{Variant, variants_in},
 };
 use crate::{
@@ -79,6 +80,8 @@ pub struct Target<'a> {
     /// The field set of the status fields that the author's earlier results have set. See
     /// [`OwnedResult`].
     pub owned: Option<&'a Value>,
+    /// The fields among those that stay all the same, because others have said the same values.
+    pub kept: Option<&'a KeptFields>,
     /// `observedGeneration` is the SDK's, and no result removes it.
     pub has_kstatus: bool,
     /// The object's `metadata.generation`.
@@ -218,7 +221,7 @@ impl StatusPatch {
     }
 
     /// The top-level members of the status that this patch gives a value, each with that value.
-    fn members(&self) -> Vec<(&str, Cow<'_, Value>)> {
+    pub(crate) fn members(&self) -> Vec<(&str, Cow<'_, Value>)> {
         match self {
             Self::Merge(change, _) | Self::Own(OwnedResult { fields: change, .. }) => {
                 members_of(change)

@@ -12,10 +12,16 @@
 //! omits `vm`. Without `ip`, that struct would no longer decode. So an omitted value goes whole or
 //! stays whole, unless the schema shows that it is a map, whose keys do not depend on each other.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde_json::{Map, Value};
 
 use super::{CONDITIONS, OBSERVED_GENERATION, Target, Variant, take_conditions, variants};
 use crate::json::patch;
+
+/// The paths of the fields that no omission removes, by who has said their values. See
+/// `planner/writes/kept.rs`.
+pub type KeptFields = BTreeMap<String, BTreeSet<Vec<String>>>;
 
 /// A result whose omissions count: see the top of this file.
 #[derive(Clone, Debug, PartialEq)]
@@ -72,7 +78,8 @@ impl OwnedResult {
     /// The merge patch that removes what earlier results have set and this result omits.
     fn removals(&self, status: &Value, target: &Target<'_>) -> Option<Value> {
         let schema = target.schema.unwrap_or(&Value::Null);
-        let mut removals = omitted(status, target.owned?, &self.fields, schema);
+        let mut search = Omissions { kept: target.kept, path: Vec::new() };
+        let mut removals = search.in_map(status, target.owned?, &self.fields, schema);
         removals.retain(|member, _| {
             let is_shared =
                 member == CONDITIONS || (target.has_kstatus && member == OBSERVED_GENERATION);
@@ -82,38 +89,83 @@ impl OwnedResult {
     }
 }
 
-/// The removals of those members of the map `stored` that the field set `owned` lists and that
-/// `returned` lacks. In a field set, `f:size` stands for the member `size`.
-fn omitted(stored: &Value, owned: &Value, returned: &Value, schema: &Value) -> Map<String, Value> {
-    let mut removals = Map::new();
-    for (field, owned_inside) in patch::members(owned) {
-        let Some(key) = field.strip_prefix("f:") else { continue };
-        let Some(value) = stored.get(key) else { continue };
-        let is_omitted = returned[key].is_null();
-        let removal = match value {
-            Value::Object(members) if is_omitted || returned[key].is_object() => {
-                let schema =
-                    schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);
-                let inside = omitted(value, owned_inside, &returned[key], schema);
-                let becomes_empty = members.keys().all(|key| inside.get(key) == Some(&Value::Null));
-                if is_omitted && becomes_empty {
-                    Some(Value::Null)
-                } else if is_omitted && !schema["additionalProperties"].is_object() {
-                    None
-                } else {
-                    patch::non_empty(inside)
-                }
+/// The state of one search for the fields that a result omits.
+struct Omissions<'a> {
+    kept: Option<&'a KeptFields>,
+    /// The keys that lead to the value that is being searched.
+    path: Vec<&'a str>,
+}
+
+impl<'a> Omissions<'a> {
+    /// The removals of those members of the map `stored` that the field set `owned` lists and that
+    /// `returned` lacks.
+    fn in_map(
+        &mut self,
+        stored: &'a Value,
+        owned: &Value,
+        returned: &Value,
+        schema: &Value,
+    ) -> Map<String, Value> {
+        let mut removals = Map::new();
+        for (key, value) in patch::members(stored) {
+            // Only a map is merged. Any other value that is returned replaces the stored one.
+            let is_merged = value.is_object() && returned[key].is_object();
+            if !is_merged && !returned[key].is_null() {
+                continue;
             }
+            let Some(owned) = set_of_member(owned, key) else { continue };
+            let schema = schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);
+            self.path.push(key);
+            if let Some(removal) = self.in_member(value, owned, &returned[key], schema) {
+                removals.insert(key.clone(), removal);
+            }
+            self.path.pop();
+        }
+        removals
+    }
+
+    /// The merge patch for one member that is owned, at least in part.
+    fn in_member(
+        &mut self,
+        stored: &'a Value,
+        owned: &Value,
+        returned: &Value,
+        schema: &Value,
+    ) -> Option<Value> {
+        if self.is_kept() {
+            return None;
+        }
+        let members = match stored {
+            Value::Object(members) => members,
             // A merge patch cannot remove single items, so a list that others have added to stays.
-            Value::Array(items) if !owns_all(items, owned_inside) => None,
-            _ if is_omitted => Some(Value::Null),
-            _ => None,
+            Value::Array(items) if !owns_all(items, owned) => return None,
+            _ => return Some(Value::Null),
         };
-        if let Some(removal) = removal {
-            removals.insert(key.to_owned(), removal);
+        let inside = self.in_map(stored, owned, returned, schema);
+        let becomes_empty = members.keys().all(|key| inside.get(key) == Some(&Value::Null));
+        if returned.is_null() && becomes_empty {
+            Some(Value::Null)
+        } else if returned.is_object() || schema["additionalProperties"].is_object() {
+            patch::non_empty(inside)
+        } else {
+            None
         }
     }
-    removals
+
+    fn is_kept(&self) -> bool {
+        let mut paths = self.kept.into_iter().flat_map(BTreeMap::values).flatten();
+        paths.any(|path| *path == self.path)
+    }
+}
+
+/// The part of the field set `owned` that is about one member. There, `f:size` stands for `size`.
+fn set_of_member<'a>(owned: &'a Value, key: &str) -> Option<&'a Value> {
+    owned.get(format!("f:{key}"))
+}
+
+/// Whether the field set `owned` has the field at `path`, or a part of it.
+pub(crate) fn owns(owned: &Value, path: &[impl AsRef<str>]) -> bool {
+    path.iter().try_fold(owned, |set, key| set_of_member(set, key.as_ref())).is_some()
 }
 
 /// An atomic list is owned whole, and its field set is empty. The field set of a keyed list has a

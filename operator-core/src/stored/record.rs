@@ -52,6 +52,9 @@ pub struct Record {
     pub results: Option<Arc<BTreeMap<String, Value>>>,
     /// By the name of a reconciler or a timer: the conditions that its results have set.
     pub conditions: Option<Arc<BTreeMap<String, OwnConditions>>>,
+    /// The paths of the status fields that a reconciler or a timer has set and must not remove, by
+    /// who else has said their values.
+    pub kept: Option<Arc<BTreeMap<String, BTreeSet<Vec<String>>>>>,
     /// State by handler key.
     pub entries: Entries,
 }
@@ -231,6 +234,8 @@ struct StoredRecord<'a> {
     results: Option<Cow<'a, BTreeMap<String, Value>>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     conditions: Option<Cow<'a, BTreeMap<String, OwnConditions>>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kept: Option<Cow<'a, BTreeMap<String, BTreeSet<Vec<String>>>>>,
     handlers: BTreeMap<Cow<'a, str>, StoredEntry<'a>>,
     /// Handlers mostly share their previous state, so each is stored once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -308,6 +313,7 @@ impl Record {
             && self.child_notes.is_none()
             && self.results.is_none()
             && self.conditions.is_none()
+            && self.kept.is_none()
     }
 
     /// What the record says about the object's children.
@@ -356,6 +362,7 @@ impl Record {
             children: self.child_notes.as_deref().map(Cow::Borrowed),
             results: self.results.as_deref().map(Cow::Borrowed),
             conditions: self.conditions.as_deref().map(Cow::Borrowed),
+            kept: self.kept.as_deref().map(Cow::Borrowed),
             handlers,
             states,
         };
@@ -412,6 +419,7 @@ impl From<StoredRecord<'_>> for Record {
             child_notes: stored.children.map(|notes| Arc::new(notes.into_owned())),
             results: stored.results.map(|results| Arc::new(results.into_owned())),
             conditions: stored.conditions.map(|types| Arc::new(types.into_owned())),
+            kept: stored.kept.map(|kept| Arc::new(kept.into_owned())),
             entries: Entries(entries.collect()),
         }
     }

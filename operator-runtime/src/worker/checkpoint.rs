@@ -84,6 +84,9 @@ impl Pass<'_> {
     /// Succeeds only if the object has all of the handler's edits.
     async fn commit(&mut self, handler: HandlerIndex) -> Result<()> {
         self.store_edits(handler).await?;
+        if self.planner(|planner| planner.does_commit_need_the_record()) {
+            self.store_record().await?;
+        }
         ensure!(self.lifecycle().exists(), "the object is gone");
         match self.planner(|planner| planner.why_edit_is_unstored(handler)) {
             Some(why) => bail!(why),

@@ -182,6 +182,7 @@ impl Planner<'_> {
             record.child_namespaces.or_else(|| known.child_namespaces.clone());
         record.child_notes = record.child_notes.or_else(|| known.child_notes.clone());
         record.conditions = record.conditions.or_else(|| known.conditions.clone());
+        record.kept = record.kept.or_else(|| known.kept.clone());
         self.memory.handlers.set_may_be_of_another_version(record.version != self.rules.version);
         *self.memory.handlers.record_mut() = record;
     }

@@ -88,6 +88,7 @@ impl Planner<'_> {
             if !delivery.patches.is_empty() {
                 delivery.secret_members.clone_from(&changes.secret_members);
                 self.take_over_conditions(&delivery);
+                self.keep_repeated_fields(&delivery);
                 self.memory.outbox.push_status(delivery);
             }
         }

@@ -11,6 +11,7 @@
 mod edits;
 mod enqueue;
 mod failed;
+mod kept;
 mod keys;
 mod overlay;
 mod rebase;
@@ -87,6 +88,7 @@ impl Planner<'_> {
             return OutboxWrite::Now(write);
         }
         self.forget_types_of_removed_conditions();
+        self.release_unowned_fields();
         let derivation = self.derive_conditions(due, matcher);
         let can_wait = derivation.can_wait;
         match self.own_conditions_write(derivation) {

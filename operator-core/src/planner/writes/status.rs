@@ -23,12 +23,22 @@ impl<'p> Planner<'p> {
     }
 
     /// What the patches of `author` are applied to.
-    pub(super) fn target(&self, author: Option<HandlerIndex>) -> Target<'p> {
+    pub(super) fn target(&self, author: Option<HandlerIndex>) -> Target<'_> {
         let name = author.map(|author| &self.rules.handlers[author].name);
+        Target {
+            owned: name.and_then(|name| self.object.fields_of_results(&self.rules.operator, name)),
+            kept: self.memory.handlers.record().kept.as_deref(),
+            ..self.target_of_merges()
+        }
+    }
+
+    /// What patches that omit nothing are applied to.
+    pub(super) fn target_of_merges(&self) -> Target<'p> {
         Target {
             stored: self.object.part("status"),
             schema: self.rules.status_schema.as_ref(),
-            owned: name.and_then(|name| self.object.fields_of_results(&self.rules.operator, name)),
+            owned: None,
+            kept: None,
             generation: self.object.generation(),
             has_kstatus: self.rules.kstatus,
             raises_generation: false,
@@ -114,6 +124,8 @@ impl<'p> Planner<'p> {
     /// result on the shelf too.
     fn take_queued_status(&mut self) -> Option<StatusDelivery> {
         let delivery = self.memory.outbox.pop_status()?;
+        // Another result may have stored the same values while this delivery waited.
+        self.keep_repeated_fields(&delivery);
         if delivery.is_owned {
             self.memory.outbox.take_shelved(&self.rules.handlers[delivery.author].key, true);
         }
@@ -257,7 +269,8 @@ impl<'p> Planner<'p> {
         if self.memory.outbox.shelf().is_empty() {
             return None;
         }
-        let target = self.target(None);
+        self.keep_shelved_fields();
+        let target = self.target_of_merges();
         self.memory.outbox.tidy_shelf(|patches| status::effect_of(patches, &target).is_none());
         let mut shelf = self.memory.outbox.shelf().iter();
         let shelved = shelf.find(|shelved| shelved.brake.until(self.now).is_none())?;

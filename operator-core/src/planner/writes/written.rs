@@ -94,6 +94,9 @@ impl Planner<'_> {
         after: &Object,
         is_as_sent: bool,
     ) {
+        if is_owned {
+            self.release_changed_fields(&sent.change);
+        }
         let stored = after.part("status").unwrap_or(&Value::Null);
         let rest = if is_as_sent { None } else { patch::effective(stored, &sent.change) };
         let lost = rest.as_ref().and_then(|rest| self.pruned_members(rest, stored));
