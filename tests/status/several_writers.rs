@@ -316,3 +316,46 @@ mod repeated {
         assert_eq!(scene.say(json!({"reconcile": {}})).await["up"], Value::Null);
     }
 }
+
+mod atomic_map {
+    use super::*;
+
+    const PLURAL: &str = "racks";
+    handlers!();
+
+    async fn scene(harness: Harness) -> Scene {
+        let slots = json!({
+            "type": "object",
+            "x-kubernetes-map-type": "atomic",
+            "additionalProperties": {"type": "integer"},
+        });
+        Scene::with_schema(harness, "Rack", json!({"slots": slots})).await
+    }
+
+    #[tokio::test]
+    async fn it_shrinks_and_goes() {
+        let scene = scene(harness!()).await;
+        scene.say(json!({"create": {}, "reconcile": {"slots": {"a": 1, "b": 1}}})).await;
+        let status = scene.say(json!({"reconcile": {"slots": {"a": 2}}})).await;
+        assert_eq!(status["slots"], json!({"a": 2}));
+        assert_eq!(scene.say(json!({"reconcile": {}})).await["slots"], Value::Null);
+    }
+
+    #[tokio::test]
+    async fn what_create_has_put_into_it_stays() {
+        let scene = scene(harness!()).await;
+        scene.say(json!({"create": {"slots": {"id": 7}}})).await;
+        scene.say(json!({"reconcile": {"slots": {"a": 1}}})).await;
+        let status = scene.say(json!({"reconcile": {"slots": {"b": 1}}})).await;
+        assert_eq!(status["slots"], json!({"id": 7, "b": 1}));
+        assert_eq!(scene.say(json!({"reconcile": {}})).await["slots"]["id"], 7);
+    }
+
+    #[tokio::test]
+    async fn a_map_that_others_have_filled_is_not_taken_for_one() {
+        let scene = scene(harness!()).await;
+        scene.say(json!({"create": {}, "reconcile": {"guests": {}}})).await;
+        scene.write_as_another_controller(json!({"guests": {"theirs": 1}})).await;
+        assert_eq!(scene.say(json!({"reconcile": {}})).await["guests"], json!({"theirs": 1}));
+    }
+}

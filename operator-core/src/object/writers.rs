@@ -8,6 +8,7 @@
 //! ```
 //!
 //! - `results` has, for each reconciler or timer, the fields of the status that it owns.
+//!   A map or a list with an empty field set is atomic: see [`mark_shared`].
 //! - `record` names the field manager that wrote the record, if that was not this operator.
 //!
 //! The member is absent if it would be empty. `ObjectMeta` has no such field, so it is ignored when
@@ -15,7 +16,7 @@
 
 use std::borrow::Cow;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Object;
 use crate::{
@@ -85,6 +86,7 @@ pub fn summarize(managed_fields: &str, operator: &OperatorName) -> Option<String
         if let Some(name) = entry.own_suffix(operator).and_then(|rest| rest.strip_prefix('/'))
             && let Some(fields) = json::find(entry.fields.as_bytes(), &["f:status"])
         {
+            let fields = field_set_to_store(fields, &entries, &entry.manager);
             // A manager has an entry for each API version in which it has written. The newest
             // entry is the last, and of two equal keys the last counts.
             results.push(format!("{}:{fields}", Value::from(name)));
@@ -98,6 +100,55 @@ pub fn summarize(managed_fields: &str, operator: &OperatorName) -> Option<String
         members.push(format!("\"record\":{}", Value::from(manager)));
     }
     if members.is_empty() { None } else { Some(format!("{{{}}}", members.join(","))) }
+}
+
+/// The JSON to store for `fields`, which is the field set that `manager` has in the status.
+fn field_set_to_store<'a>(fields: &'a str, entries: &[Entry], manager: &str) -> Cow<'a, str> {
+    // A manager that has made the status, and has lost all of its fields since, owns none of them.
+    if fields == "{}" {
+        return r#"{".":{}}"#.into();
+    }
+    let others = entries.iter().filter(|entry| entry.manager != manager);
+    let mut others: Vec<_> =
+        others.filter_map(|entry| json::find(entry.fields.as_bytes(), &["f:status"])).collect();
+    others.retain(|other| may_share_a_member(fields, other));
+    if others.is_empty() {
+        return fields.into();
+    }
+    let mut marked = json::parse(fields).unwrap_or_default();
+    for other in others.into_iter().filter_map(json::parse) {
+        mark_shared(&mut marked, &other);
+    }
+    marked.to_string().into()
+}
+
+/// A quick test that decodes no field set: whether `other` has something inside a member of `fields`.
+fn may_share_a_member(fields: &str, other: &str) -> bool {
+    let mut may_share = false;
+    Reader::whole(other, |reader| {
+        reader.map(|reader, key| {
+            let has_inside = reader.skip()? != "{}";
+            // The server escapes some characters, so only a plain key can be looked for as text.
+            let is_plain =
+                key.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == ':');
+            may_share = may_share
+                || (has_inside && key != "f:conditions" && (!is_plain || fields.contains(&*key)));
+            Some(())
+        })
+    });
+    may_share
+}
+
+/// The server writes an empty field set both for an atomic map, which is owned whole, and for a map
+/// that this manager has made and whose keys are all others'. This gives the latter the key `.`.
+fn mark_shared(fields: &mut Value, other: &Value) {
+    let Some(members) = fields.as_object_mut() else { return };
+    if members.is_empty() && patch::members(other).next().is_some() {
+        members.insert(".".into(), json!({}));
+    }
+    for (key, inside) in members {
+        mark_shared(inside, &other[key]);
+    }
 }
 
 fn foreign_writer_of_record<'e>(entries: &'e [Entry], operator: &OperatorName) -> Option<&'e str> {
@@ -154,8 +205,6 @@ impl Object {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn summary(entries: &[(&str, Value)]) -> Value {
@@ -180,6 +229,17 @@ mod tests {
             summary(&entries),
             json!({"results": {"serve": {"f:url": {}}, "probe": {"f:port": {}}}})
         );
+    }
+
+    #[test]
+    fn a_map_whose_keys_are_all_others_does_not_pass_for_an_atomic_one() {
+        let entries = [
+            ("op.example.com/serve", json!({"f:status": {"f:atomic": {}, "f:shared": {}}})),
+            ("op.example.com/probe", json!({"f:status": {}})),
+            ("other", json!({"f:status": {"f:shared": {"f:a": {}}}})),
+        ];
+        let serve = json!({"f:atomic": {}, "f:shared": {".": {}}});
+        assert_eq!(summary(&entries), json!({"results": {"serve": serve, "probe": {".": {}}}}));
     }
 
     #[test]

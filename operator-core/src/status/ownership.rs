@@ -160,7 +160,13 @@ impl<'a> Omissions<'a> {
 
 /// The part of the field set `owned` that is about one member. There, `f:size` stands for `size`.
 fn set_of_member<'a>(owned: &'a Value, key: &str) -> Option<&'a Value> {
-    owned.get(format!("f:{key}"))
+    if is_owned_whole(owned) { Some(owned) } else { owned.get(format!("f:{key}")) }
+}
+
+/// An atomic map or list has one owner, and its field set is empty. One in which only the items are
+/// others' has the key `.`: see `object/writers.rs`.
+fn is_owned_whole(owned: &Value) -> bool {
+    owned.as_object().is_some_and(Map::is_empty)
 }
 
 /// Whether the field set `owned` has the field at `path`, or a part of it.
@@ -168,11 +174,11 @@ pub(crate) fn owns(owned: &Value, path: &[impl AsRef<str>]) -> bool {
     path.iter().try_fold(owned, |set, key| set_of_member(set, key.as_ref())).is_some()
 }
 
-/// An atomic list is owned whole, and its field set is empty. The field set of a keyed list has a
-/// key for each item that is owned, and the key `.` for the list itself.
+/// The field set of a keyed list has a key for each item that is owned, and the key `.` for the list
+/// itself.
 fn owns_all(items: &[Value], owned: &Value) -> bool {
     let owned_items = patch::members(owned).filter(|(key, _)| *key != ".").count();
-    owned_items == 0 || owned_items == items.len()
+    is_owned_whole(owned) || owned_items == items.len()
 }
 
 #[cfg(test)]
@@ -202,7 +208,8 @@ mod tests {
     fn an_omitted_struct_goes_whole_or_stays_whole() {
         let status =
             json!({"ours": {"a": {"b": 1}}, "shared": {"a": 1, "b": 2}, "taken": {"a": 1}});
-        let owned = json!({"f:ours": {"f:a": {"f:b": {}}}, "f:shared": {"f:a": {}}, "f:taken": {}});
+        let owned =
+            json!({"f:ours": {"f:a": {"f:b": {}}}, "f:shared": {"f:a": {}}, "f:taken": {".": {}}});
         assert_eq!(
             after(status, owned, json!({}), None),
             json!({"shared": {"a": 1, "b": 2}, "taken": {"a": 1}})

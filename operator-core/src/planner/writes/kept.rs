@@ -17,6 +17,7 @@ use crate::{
         leaves::{for_each_leaf, value_at},
         patch,
     },
+    object::Object,
     planner::{Planner, memory::StatusDelivery, run::STEP_LIMIT},
     status::{CONDITIONS, KeptFields, StatusPatch, owns},
 };
@@ -114,6 +115,27 @@ impl Planner<'_> {
     /// A result has made this `change` of the status. Nobody has repeated the new values yet.
     pub(super) fn release_changed_fields(&mut self, change: &Value) {
         self.retain_kept(|_, path| value_at(change, path).is_none_or(Value::is_object));
+    }
+
+    /// Say the create handler has returned an atomic `vm: {id, ip}`, and the result of `name` has now
+    /// changed `ip`. The server gives that result all of `vm`, although it has not set the id.
+    pub(super) fn keep_rest_of_atomic_maps(&mut self, name: &str, change: &Value, before: &Object) {
+        let Some(owned) = self.object.fields_of_results(&self.rules.operator, name) else { return };
+        let owned_before = before.fields_of_results(&self.rules.operator, name);
+        let status_before = before.part("status").unwrap_or(&Value::Null);
+        let mut paths = Paths::new();
+        for (member, _) in patch::members(change).filter(|(_, change)| change.is_object()) {
+            for_each_leaf(&status_before[member], |inside, value| {
+                let path = [&[member.as_str()], inside].concat();
+                let is_unchanged = value_at(change, &path).is_none()
+                    && value_at(self.stored_status(), &path) == Some(value);
+                let was_owned = owned_before.is_some_and(|fields| owns(fields, &path));
+                if is_unchanged && !was_owned && owns(owned, &path) {
+                    paths.insert(to_path(&path));
+                }
+            });
+        }
+        self.keep(paths);
     }
 
     /// Drops the notes of fields that no result could remove, and those of functions that are gone.

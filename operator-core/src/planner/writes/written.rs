@@ -67,6 +67,10 @@ impl Planner<'_> {
             self.end_back_off(Lane::Status);
         }
         if let Some(sent) = &write.status {
+            if let Some(name) = &write.owner {
+                self.release_changed_fields(&sent.change);
+                self.keep_rest_of_atomic_maps(name, &sent.change, before);
+            }
             self.on_status_stored(sent, write.owner.is_some(), before, after, is_as_sent);
         }
         if let Some(wanted) = &write.conditions {
@@ -94,9 +98,6 @@ impl Planner<'_> {
         after: &Object,
         is_as_sent: bool,
     ) {
-        if is_owned {
-            self.release_changed_fields(&sent.change);
-        }
         let stored = after.part("status").unwrap_or(&Value::Null);
         let rest = if is_as_sent { None } else { patch::effective(stored, &sent.change) };
         let lost = rest.as_ref().and_then(|rest| self.pruned_members(rest, stored));
