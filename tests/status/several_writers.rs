@@ -359,3 +359,76 @@ mod atomic_map {
         assert_eq!(scene.say(json!({"reconcile": {}})).await["guests"], json!({"theirs": 1}));
     }
 }
+
+mod waiting_enums {
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    enum External {
+        Disk { size: u32 },
+        Bucket { name: String },
+    }
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(tag = "type")]
+    enum Internal {
+        Disk { size: u32 },
+        Bucket { name: String },
+    }
+
+    #[derive(Serialize, Deserialize)]
+    struct Status {
+        external: External,
+        internal: Internal,
+    }
+
+    #[on::update("test.example.com", "v1", "widgets", field = "spec.a")]
+    async fn a(object: &DynamicObject) -> Result<Status> {
+        Ok(serde_json::from_value(script(&object.data["spec"], "a"))?)
+    }
+
+    #[on::update("test.example.com", "v1", "widgets", field = "spec.b")]
+    async fn b(object: &DynamicObject) -> Result<Status> {
+        Ok(serde_json::from_value(script(&object.data["spec"], "b"))?)
+    }
+
+    fn disk() -> Value {
+        json!({"external": {"Disk": {"size": 1}}, "internal": {"type": "Disk", "size": 1}})
+    }
+
+    fn bucket(name: &str) -> Value {
+        json!({"external": {"Bucket": {"name": name}}, "internal": {"type": "Bucket", "name": name}})
+    }
+
+    /// Has `handler` return `result`, and waits until that is in the record.
+    async fn return_unstored(scene: &Scene, handler: &str, result: Value) {
+        scene.give(json!({handler: result})).await;
+        let key = format!("{handler}/update/spec.{handler}");
+        let is_recorded = |object: &Value| record(object)["results"][&key] == result;
+        scene.objects.until("w", is_recorded).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn the_newer_variant_wins_after_a_restart() {
+        let mut scene = Scene::new(harness!()).await;
+        let refusal = scene.harness.inject_checked(refuse_status(503));
+        return_unstored(&scene, "b", disk()).await;
+        return_unstored(&scene, "a", bucket("new")).await;
+        scene.running = None;
+        drop(refusal);
+        scene.start().await;
+        assert_eq!(scene.status().await, bucket("new"));
+    }
+
+    #[tokio::test]
+    async fn the_newer_variant_wins_if_its_handler_was_also_the_first_to_wait() {
+        let scene = Scene::new(harness!()).await;
+        let refusal = scene.harness.inject_checked(refuse_status(503));
+        return_unstored(&scene, "a", bucket("old")).await;
+        return_unstored(&scene, "b", disk()).await;
+        return_unstored(&scene, "a", bucket("new")).await;
+        drop(refusal);
+        scene.harness.advance(Duration::from_secs(400)).await.unwrap();
+        assert_eq!(scene.status().await, bucket("new"));
+    }
+}

@@ -188,9 +188,11 @@ impl StatusPatch {
     }
 
     /// Takes the changes that this patch contradicts out of `earlier`, a merge patch for the status.
-    pub(crate) fn overrule(&self, earlier: &mut Value) {
+    pub(crate) fn overrule(&self, earlier: &mut Value, target: &Target<'_>) {
         match self {
-            Self::Merge(change, _) | Self::Own(OwnedResult { fields: change, .. }) => {
+            Self::Merge(change, variants)
+            | Self::Own(OwnedResult { fields: change, variants, .. }) => {
+                drop_displaced(earlier, change, variants, target);
                 patch::drop_contradicted(earlier, change);
             }
             Self::Replace(key, value) if !patch::same(&earlier[key], value) => {
@@ -271,6 +273,21 @@ impl StatusPatch {
             Some(effect) => Some(patch::compose(&requested, &effect).unwrap_or(effect)),
             None => Some(requested),
         }
+    }
+}
+
+/// Takes out of the merge patch `earlier` the fields of each enum for which `change` has another
+/// variant. The two need not have a key in common, and yet only one of them can be stored.
+fn drop_displaced(earlier: &mut Value, change: &Value, variants: &[Variant], target: &Target<'_>) {
+    if variants.is_empty() && target.schema.is_none() {
+        return;
+    }
+    let mut before = target.stored.cloned().unwrap_or_default();
+    patch::merge(&mut before, earlier);
+    let mut after = before.clone();
+    variants::displace(&mut after, change, variants, target.schema);
+    if let Some(removals) = patch::between(&before, &after) {
+        patch::drop_contradicted(earlier, &removals);
     }
 }
 

@@ -29,7 +29,7 @@ pub struct OwnedResult {
     /// The fields that the result sets, without its conditions.
     pub(super) fields: Value,
     /// The places in `fields` that are Rust enums.
-    variants: Vec<Variant>,
+    pub(super) variants: Vec<Variant>,
     /// The option `status`. The result says nothing about the status outside this member.
     pub(super) key: Option<String>,
     /// The result's conditions, until the planner takes them out. They share one list with other

@@ -10,7 +10,7 @@ use crate::{
     json::patch,
     object::Object,
     planner::{HandlerIndex, Run},
-    status::{CONDITIONS, StatusPatch},
+    status::{CONDITIONS, StatusPatch, Target},
     stored::record::Entry,
 };
 
@@ -65,11 +65,11 @@ impl StatusDelivery {
     }
 
     /// Takes out of these changes whatever the newer `changes` contradict.
-    pub(crate) fn yield_to(&mut self, changes: &[StatusPatch]) {
+    pub(crate) fn yield_to(&mut self, changes: &[StatusPatch], target: &Target<'_>) {
         for change in changes {
             self.patches.retain(|earlier| !change.makes_pointless(earlier));
             for earlier in self.patches.iter_mut().filter_map(StatusPatch::merge_patch_mut) {
-                change.overrule(earlier);
+                change.overrule(earlier, target);
             }
         }
     }
@@ -203,9 +203,9 @@ impl Shelved {
     }
 
     /// Takes out whatever the newer `changes` contradict.
-    pub(super) fn yield_to(&mut self, changes: &[StatusPatch]) {
+    pub(super) fn yield_to(&mut self, changes: &[StatusPatch], target: &Target<'_>) {
         for change in changes {
-            change.overrule(&mut self.status);
+            change.overrule(&mut self.status, target);
             self.conditions.retain(|earlier| !change.supersedes(earlier));
         }
     }

@@ -26,7 +26,7 @@ use crate::{
     object::Object,
     planner::{HandlerIndex, Write},
     resource::Version,
-    status::StatusPatch,
+    status::{StatusPatch, Target},
     time::Time,
 };
 
@@ -127,14 +127,14 @@ impl Outbox {
     }
 
     /// A handler has at most two deliveries in the queue: its result, and its other changes.
-    pub(crate) fn push_status(&mut self, delivery: StatusDelivery) {
+    pub(crate) fn push_status(&mut self, delivery: StatusDelivery, target: &Target<'_>) {
         let busy = &mut *self.busy;
         let mut same = None;
         for (position, earlier) in busy.statuses.iter_mut().enumerate() {
             if earlier.author == delivery.author && earlier.is_owned == delivery.is_owned {
                 same = Some(position);
             } else {
-                earlier.yield_to(&delivery.patches);
+                earlier.yield_to(&delivery.patches, target);
             }
         }
         match same {
@@ -161,11 +161,11 @@ impl Outbox {
     }
 
     /// Takes the first delivery out of the queue. Whatever it contradicts leaves the shelf.
-    pub(crate) fn pop_status(&mut self) -> Option<StatusDelivery> {
+    pub(crate) fn pop_status(&mut self, target: &Target<'_>) -> Option<StatusDelivery> {
         let busy = self.busy.if_any()?;
         let delivery = busy.statuses.pop_front()?;
         for shelved in &mut busy.shelf {
-            shelved.yield_to(&delivery.patches);
+            shelved.yield_to(&delivery.patches, target);
         }
         Some(delivery)
     }
@@ -204,7 +204,7 @@ impl Outbox {
     /// Puts `newer` on the shelf, together with what its author has there already.
     pub(crate) fn shelve(&mut self, mut newer: Shelved) {
         if let Some(mut earlier) = self.take_shelved(&newer.key, newer.is_owned) {
-            earlier.yield_to(&newer.patches());
+            earlier.yield_to(&newer.patches(), &Target::default());
             if let Some(both) = patch::compose(&earlier.status, &newer.status) {
                 newer.status = both;
             }
@@ -430,10 +430,10 @@ mod tests {
     fn while_writes_fail_the_queue_does_not_grow_and_the_newest_value_wins() {
         let mut outbox = Outbox::default();
         for n in 0..100 {
-            outbox.push_status(delivery(0, json!({"a": n, "shared": 0})));
-            outbox.push_status(delivery(1, json!({"b": n, "shared": 1})));
+            outbox.push_status(delivery(0, json!({"a": n, "shared": 0})), &Target::default());
+            outbox.push_status(delivery(1, json!({"b": n, "shared": 1})), &Target::default());
         }
-        outbox.push_status(delivery(0, json!({"shared": 2})));
+        outbox.push_status(delivery(0, json!({"shared": 2})), &Target::default());
         let queued: Vec<_> = outbox.statuses().iter().map(|queued| &queued.patches).collect();
         let expected = [delivery(0, json!({"a": 99, "shared": 2})), delivery(1, json!({"b": 99}))];
         assert_eq!(queued, [&expected[0].patches, &expected[1].patches]);
@@ -443,8 +443,8 @@ mod tests {
     fn a_shelved_value_yields_to_a_newer_value_and_not_to_an_echo() {
         let mut outbox = Outbox::default();
         outbox.shelve(shelved(json!({"id": 7, "phase": "New"})));
-        outbox.push_status(delivery(1, json!({"id": 7, "phase": "Ready"})));
-        outbox.pop_status();
+        outbox.push_status(delivery(1, json!({"id": 7, "phase": "Ready"})), &Target::default());
+        outbox.pop_status(&Target::default());
         outbox.rest();
         assert_eq!(outbox.shelf()[0].status, json!({"id": 7}));
         assert!(outbox.is_flushed());
@@ -456,7 +456,7 @@ mod tests {
             let mut outbox = Outbox::default();
             let retry = Retry { failed_at: Time(0), until: Time(60_000), failures: 1, is_refusal };
             outbox.back_off(Lane::Status, retry);
-            outbox.push_status(delivery(0, json!({"a": 1})));
+            outbox.push_status(delivery(0, json!({"a": 1})), &Target::default());
             assert_eq!(outbox.blocked_until(Lane::Status, Time(0)), Some(until));
         }
     }

@@ -83,13 +83,14 @@ impl Planner<'_> {
             }
         }
         // The `Edit` comes after the result, and wins where the two differ.
-        result.yield_to(&status.patches);
+        let target = self.target_of_merges();
+        result.yield_to(&status.patches, &target);
         for mut delivery in [result, status] {
             if !delivery.patches.is_empty() {
                 delivery.secret_members.clone_from(&changes.secret_members);
                 self.take_over_conditions(&delivery);
                 self.keep_repeated_fields(&delivery);
-                self.memory.outbox.push_status(delivery);
+                self.memory.outbox.push_status(delivery, &target);
             }
         }
         if !edit.patches.is_empty() {

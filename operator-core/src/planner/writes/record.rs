@@ -87,10 +87,38 @@ impl Planner<'_> {
         record
     }
 
+    /// Whether the delivery goes into the record, as far as there is room.
+    fn waits_in_record(&self, delivery: &StatusDelivery) -> bool {
+        self.rules.handlers[delivery.author].kind.is_recorded()
+            && self.memory.outbox.retry(Lane::Status).is_some()
+    }
+
+    /// Takes out of `change` what a later result in the record undoes. The record does not say which
+    /// result came first, so its results must have the same effect in any order.
+    fn drop_outdated(&self, change: &mut Value) {
+        let mut alone = self.stored_status().clone();
+        patch::merge(&mut alone, change);
+        let target = self.target_of_merges();
+        let outbox = &self.memory.outbox;
+        let mut in_order = self.stored_status().clone();
+        for patch in outbox.shelf().iter().flat_map(|shelved| shelved.patches()) {
+            patch.apply(&mut in_order, &target);
+        }
+        let waiting = outbox.statuses().iter().filter(|delivery| self.waits_in_record(delivery));
+        for patch in waiting.flat_map(|delivery| &delivery.patches) {
+            patch.apply(&mut in_order, &target);
+        }
+        if let Some(Value::Object(mut later)) = patch::between(&alone, &in_order) {
+            // Conditions go into the record one by one, and not as this list.
+            later.remove(CONDITIONS);
+            patch::drop_contradicted(change, &later.into());
+        }
+    }
+
     /// Returns whether the record now has all of the delivery, so that its author can be finished.
     fn add_failed_delivery(&self, results: &mut Results, delivery: &StatusDelivery) -> bool {
         let handler = &self.rules.handlers[delivery.author];
-        if !handler.kind.is_recorded() || self.memory.outbox.retry(Lane::Status).is_none() {
+        if !self.waits_in_record(delivery) {
             return false;
         }
         self.add_result(results, &handler.key, &delivery.patches, &delivery.secret_members)
@@ -105,7 +133,8 @@ impl Planner<'_> {
         patches: &[StatusPatch],
         secret_members: &[String],
     ) -> bool {
-        let Some(change) = self.status_change(None, patches) else { return true };
+        let Some(mut change) = self.status_change(None, patches) else { return true };
+        self.drop_outdated(&mut change);
         let Value::Object(members) = change else { return false };
         let mut is_whole = true;
         let mut added = Map::new();

@@ -123,7 +123,8 @@ impl<'p> Planner<'p> {
     /// Takes the first delivery out of the queue. A result takes the place of its author's earlier
     /// result on the shelf too.
     fn take_queued_status(&mut self) -> Option<StatusDelivery> {
-        let delivery = self.memory.outbox.pop_status()?;
+        let target = self.target_of_merges();
+        let delivery = self.memory.outbox.pop_status(&target)?;
         // Another result may have stored the same values while this delivery waited.
         self.keep_repeated_fields(&delivery);
         if delivery.is_owned {

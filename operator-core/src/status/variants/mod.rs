@@ -43,7 +43,8 @@ impl Variant {
 
     /// If `change` has another variant of this enum than `stored` has, removes the stored variant.
     fn displace(&self, stored: &mut Value, change: &Value) {
-        let new = value_at(change, &self.path).unwrap_or(&Value::Null);
+        // A newer change may have taken the enum out of `change`.
+        let Some(new) = value_at(change, &self.path) else { return };
         let Some(old) = map_at(stored, &self.path) else { return };
         match self.tag {
             Tag::OnlyKey => old.retain(|key, _| new.get(key).is_some()),
