@@ -432,3 +432,23 @@ mod waiting_enums {
         assert_eq!(scene.status().await, bucket("new"));
     }
 }
+
+mod invalid_sibling {
+    use super::*;
+
+    const PLURAL: &str = "sockets";
+    handlers!();
+
+    #[tokio::test]
+    async fn the_valid_id_is_stored_once_the_function_succeeds_again() {
+        let properties = json!({"id": {"type": "string"}, "port": {"type": "integer"}});
+        let net = json!({"type": "object", "properties": properties});
+        let scene = Scene::with_schema(harness!(), "Socket", json!({"net": net})).await;
+        scene.say(json!({"create": {}})).await;
+        let status = scene.say(json!({"update": {"net": {"id": "i-1", "port": "http"}}})).await;
+        assert_eq!(status["net"], Value::Null);
+        let status = scene.say(json!({"update": {"size": 1}})).await;
+        assert_eq!(status["net"], json!({"id": "i-1"}));
+        assert_eq!(condition(&json!({"status": status}), "Ready")["status"], "True");
+    }
+}

@@ -174,21 +174,23 @@ impl Shelved {
         patches
     }
 
-    /// Takes out the members of the status that the server has found invalid. If it has named no
-    /// member, the status was too large, and the members of more than `most_bytes` go.
-    fn drop_rejected_members(&mut self, most_bytes: usize) {
+    /// Takes out the fields that the server has found invalid. If it has named none, the status was
+    /// too large, and the members of more than `most_bytes` go.
+    fn drop_rejected_fields(&mut self, most_bytes: usize) {
         let Unstored::Rejected(failure) = &self.cause else { return };
-        let paths =
-            failure.invalid_fields().iter().filter_map(|field| field.strip_prefix("status."));
-        let invalid: Vec<_> = paths.filter_map(|path| path.split(['.', '[']).next()).collect();
-        if let Some(members) = self.status.as_object_mut() {
-            members.retain(|member, value| match invalid[..] {
-                [] => value.to_string().len() <= most_bytes,
-                _ => !invalid.contains(&member.as_str()),
-            });
+        let fields = failure.invalid_fields().iter();
+        let mut paths: Vec<_> = fields.filter_map(|field| field.strip_prefix("status")).collect();
+        paths.retain(|path| path.starts_with(['.', '[']));
+        if paths.is_empty()
+            && let Some(members) = self.status.as_object_mut()
+        {
+            members.retain(|_, value| value.to_string().len() <= most_bytes);
         }
-        if invalid.contains(&CONDITIONS) {
-            self.conditions.clear();
+        for path in paths {
+            drop_field(&mut self.status, path);
+            if path_inside(path, CONDITIONS).is_some() {
+                self.conditions.clear();
+            }
         }
     }
 
@@ -196,7 +198,7 @@ impl Shelved {
     /// no longer counts, and the rest is tried now.
     pub(super) fn supersede_rejection(&mut self, most_bytes: usize) {
         if matches!(self.cause, Unstored::Rejected(_)) {
-            self.drop_rejected_members(most_bytes);
+            self.drop_rejected_fields(most_bytes);
             self.cause = Unstored::Untried;
             self.brake = Brake::default();
         }
@@ -208,5 +210,52 @@ impl Shelved {
             change.overrule(&mut self.status, target);
             self.conditions.retain(|earlier| !change.supersedes(earlier));
         }
+    }
+}
+
+/// The rest of `path`, if its first step is `key`. The API server writes a step as `.key` or `[key]`.
+fn path_inside<'a>(path: &'a str, key: &str) -> Option<&'a str> {
+    let rest = match path.strip_prefix('.') {
+        Some(path) => path.strip_prefix(key)?,
+        None => path.strip_prefix('[')?.strip_prefix(key)?.strip_prefix(']')?,
+    };
+    if rest.is_empty() || rest.starts_with(['.', '[']) { Some(rest) } else { None }
+}
+
+/// Takes the field at `path`, such as `.net.port`, out of the merge patch `change`. A list goes
+/// whole, and so does a map that has nothing left.
+fn drop_field(change: &mut Value, path: &str) {
+    let Some(members) = change.as_object_mut() else { return };
+    members.retain(|key, value| match path_inside(path, key) {
+        None => true,
+        Some("") => false,
+        Some(rest) if value.is_object() => {
+            drop_field(value, rest);
+            patch::members(value).next().is_some()
+        }
+        // A key may have dots in it, so the path of `a.b` also begins with the key `a`.
+        Some(_) => !value.is_array(),
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_field_that_the_server_names_is_dropped() {
+        let mut change = json!({
+            "net": {"id": 1, "port": 1, "ports": 1},
+            "hosts": {"a": 1, "a.b": 1, "c": 1},
+            "list": [{"n": 1}],
+            "emptied": {"n": 1},
+        });
+        for path in [".net.port", ".net.ip", ".hosts.a.b", ".hosts[c]", ".list[0].n", ".emptied.n"]
+        {
+            drop_field(&mut change, path);
+        }
+        assert_eq!(change, json!({"net": {"id": 1, "ports": 1}, "hosts": {"a": 1}}));
     }
 }
