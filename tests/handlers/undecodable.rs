@@ -160,3 +160,61 @@ mod lost_status {
         assert_eq!(harness.journal().lines(), [r#"Some("i-1")"#; 2]);
     }
 }
+
+mod broken_by_an_edit {
+    use super::*;
+
+    #[on::create]
+    async fn provision(_widget: &Widget, edit: Edit, journal: Journal) -> Value {
+        journal.note("create");
+        journal.until_set("go").await;
+        edit.annotation("zone", "z-1");
+        json!({"id": "i-1"})
+    }
+
+    #[on::delete]
+    async fn deprovision(widget: &Widget, journal: Journal) {
+        let status = widget.status.clone().unwrap_or_default();
+        let zone = widget.annotations().get("zone").cloned().unwrap_or_default();
+        journal.note(format!("delete {} in {zone} of size {}", status["id"], widget.spec.size));
+    }
+
+    async fn break_and_delete(harness: &Harness) {
+        harness.set_spec("w", json!({"size": "big"})).await;
+        harness.journal().set("go");
+        harness.until_recorded("w", "provision/create").await;
+        harness.widgets().delete("w").await.unwrap();
+        harness.widgets().until_gone("w").await.unwrap();
+        assert_eq!(harness.journal().lines(), ["create", r#"delete "i-1" in z-1 of size 7"#]);
+    }
+
+    #[tokio::test]
+    async fn after_the_create_handler_the_delete_handler_gets_the_stored_id() {
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.journal().set("go");
+        harness.create("w", json!({"spec": {"size": 7}})).await;
+        harness.until_recorded("w", "provision/create").await;
+        break_and_delete(&harness).await;
+    }
+
+    #[tokio::test]
+    async fn during_the_create_handler_the_delete_handler_gets_the_stored_id() {
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"spec": {"size": 7}})).await;
+        harness.journal().until("create").await;
+        break_and_delete(&harness).await;
+    }
+
+    #[tokio::test]
+    async fn the_delete_handler_gets_an_id_that_waits_to_be_stored() {
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        let outage = Fault::reply(503, "busy").on(|request| request.uri.contains("/status"));
+        let _outage = harness.inject_checked(outage);
+        harness.create("w", json!({"spec": {"size": 7}})).await;
+        harness.journal().until("create").await;
+        break_and_delete(&harness).await;
+    }
+}

@@ -7,6 +7,7 @@
 use std::{any::TypeId, sync::Arc};
 
 use operator_core::{
+    json,
     object::Object,
     planner::{Handler, LostStatus, Matcher},
 };
@@ -23,7 +24,8 @@ pub(crate) struct ObjectMatcher<'a> {
     functions: &'a [Function],
     json: Arc<[u8]>,
     /// An earlier state of the object, to use if `json` does not decode. With it, the delete
-    /// handlers can still run for an object that a later edit has broken.
+    /// handlers can still run for an object that a later edit has broken. Its metadata and its
+    /// status are replaced with those of `json`.
     fallback: Option<Arc<[u8]>>,
     /// Whether the object nests more deeply than the JSON parser allows.
     is_too_deep: bool,
@@ -105,7 +107,9 @@ impl<'a> ObjectMatcher<'a> {
             && let Some(fallback) = &self.fallback
         {
             self.has_tried_fallback = true;
-            result = (decoder.decode)(fallback, bad_status).or(result);
+            if let Some(state) = with_present_metadata_and_status(fallback, &self.json) {
+                result = (decoder.decode)(&state, bad_status).or(result);
+            }
         }
         let decoded = result?;
         self.is_partial |= decoded.is_partial;
@@ -114,6 +118,20 @@ impl<'a> ObjectMatcher<'a> {
         }
         Ok(decoded.object)
     }
+}
+
+/// The state `earlier` with the metadata and the status of `present`, or `None` if one of those
+/// nests too deeply. The last state that decoded may be from before the create handler ran, and the
+/// delete handler needs the id that the create handler has stored since.
+fn with_present_metadata_and_status(earlier: &[u8], present: &[u8]) -> Option<Vec<u8>> {
+    let mut state = json::parse(earlier)?;
+    let members = state.as_object_mut()?;
+    for key in ["metadata", "status"] {
+        if let Some(text) = json::find(present, &[key]) {
+            members.insert(key.into(), json::parse(text)?);
+        }
+    }
+    Some(state.to_string().into_bytes())
 }
 
 impl Matcher for ObjectMatcher<'_> {

@@ -25,7 +25,7 @@ pub(crate) struct WorkerState {
     /// what is still to be written.
     pub(crate) memory: Memory,
     /// The last state that decoded as the handlers' types. If the object no longer decodes when it
-    /// is deleted, its delete handler gets this state.
+    /// is deleted, its delete handler gets this state with the present metadata and status.
     pub(crate) decodable: Option<Arc<[u8]>>,
     /// The store's copy may be out of date, so the object must be read before the next step.
     pub(crate) stale: bool,
