@@ -12,6 +12,7 @@ mod extractors;
 mod filters;
 mod finalizers;
 mod hanging;
+mod hanging_after_a_failed_write;
 mod inheriting;
 mod isolation;
 mod kopf;

@@ -36,6 +36,15 @@ pub struct Agenda {
     pub(super) is_last: bool,
 }
 
+/// What to do about unstored work while a handler runs.
+#[derive(Debug)]
+pub enum WriteRetry {
+    /// Send the patch, report the answer, and ask again.
+    Now(Box<Write>),
+    /// Ask again at this time. `None` if no write waits for a time.
+    Later(Option<Time>),
+}
+
 impl Agenda {
     pub(super) fn writing(write: Write) -> Self {
         Self { first_write: Some(write), ..Self::default() }
@@ -143,6 +152,22 @@ impl Planner<'_> {
             self.add_record_write(&mut agenda);
         }
         agenda
+    }
+
+    /// While a slow handler runs: the next write of earlier work that is not stored.
+    pub fn retry_during_call(&mut self, matcher: &mut dyn Matcher) -> WriteRetry {
+        if !self.read_object() || !self.lifecycle.exists() {
+            return WriteRetry::Later(None);
+        }
+        if let Some(write) = self.flush(matcher, true) {
+            return WriteRetry::Now(Box::new(write));
+        }
+        let mut agenda = Agenda { wake: self.next_outbox_retry(), ..Agenda::default() };
+        self.add_record_write(&mut agenda);
+        match agenda.record_write {
+            Some(write) => WriteRetry::Now(Box::new(write)),
+            None => WriteRetry::Later(agenda.wake),
+        }
     }
 
     /// While a handler runs: a daemon that must be told to stop.

@@ -40,7 +40,7 @@ mod write;
 mod writes;
 
 pub use self::{
-    agenda::Agenda,
+    agenda::{Agenda, WriteRetry},
     due::ANNOUNCE_AFTER,
     event::Event,
     input::{LostStatus, Matcher},

@@ -14,7 +14,7 @@ use super::{Pass, write::WriteError};
 use crate::{
     Permanent, clock,
     handler::{Call, Checkpoint, CheckpointRequest},
-    store::{DaemonCheckpoint, Presence},
+    store::DaemonCheckpoint,
 };
 
 /// The most writes that are tried for the record, or for the edits, of one checkpoint.
@@ -138,10 +138,6 @@ impl Pass<'_> {
         }
         clock::sleep_until(reread_at).await;
         let was_read = self.reread().await.is_ok();
-        let can_be_written = matches!(
-            self.presence,
-            Presence::Present | Presence::FilteredOut | Presence::OutOfScope
-        );
-        if was_read && can_be_written { Ok(()) } else { Err(failure.into()) }
+        if was_read && self.can_be_written() { Ok(()) } else { Err(failure.into()) }
     }
 }

@@ -5,6 +5,7 @@
 //!
 //! - The handler's checkpoints, which `checkpoint.rs` stores.
 //! - The object's daemons, whose edits must be written, and which may have to stop.
+//! - A failed write of an earlier handler's outcome is retried, or a crash would run that handler again.
 //! - kstatus must come to say that work has begun.
 //! - A slow delete handler is *announced*: it is noted in the record, so that another process that
 //!   shares the finalizer goes on waiting for it.
@@ -13,7 +14,7 @@
 use std::time::Duration;
 
 use operator_core::{
-    planner::{ANNOUNCE_AFTER, Cause, Event, Fault, FaultKind, Outcome, Reason, Step},
+    planner::{ANNOUNCE_AFTER, Cause, Event, Fault, FaultKind, Outcome, Reason, Step, WriteRetry},
     time::{Time, rounded},
 };
 use tokio::sync::{mpsc, watch};
@@ -66,6 +67,7 @@ impl Pass<'_> {
         });
         let has_daemons = self.worker_state.memory.has_daemons();
         let mut write_at = if has_daemons { Some(began) } else { None };
+        let mut retry_at = self.retry_by(None, began + SLOW);
         let mut slow_at = if self.resource.rules.kstatus { Some(began + SLOW) } else { None };
         let mut announce_at =
             if call.run.cause == Cause::Delete { Some(began + ANNOUNCE_AFTER) } else { None };
@@ -73,13 +75,19 @@ impl Pass<'_> {
         loop {
             let is_slow = clock::now() >= began + SLOW;
             tokio::select! {
-                Some(request) = next_request(&mut checkpoints) => self.answer(call, request).await,
+                Some(request) = next_request(&mut checkpoints) => {
+                    self.answer(call, request).await;
+                    retry_at = self.retry_by(retry_at, clock::now() + SLOW);
+                }
                 Some(()) = next_change(&mut changes) => {
                     cancel_at = cancel_at.or_else(|| self.cancel_time(call));
                     if has_daemons {
                         write_at = self.write_during_call(write_at, is_slow).await;
                     }
+                    // A change of the object may end the back-off of a refused write.
+                    retry_at = self.retry_by(retry_at, clock::now() + SLOW);
                 }
+                () = clock::sleep_until(retry_at) => retry_at = self.retry_write().await,
                 () = clock::sleep_until(write_at) => write_at = self.write_during_call(write_at, is_slow).await,
                 () = clock::sleep_until(slow_at) => { slow_at = None; write_at = self.write_during_call(write_at, true).await; }
                 () = clock::sleep_until(announce_at) => {
@@ -91,6 +99,45 @@ impl Pass<'_> {
                 () = give_up_seat(&mut self.seat, began + LONGEST_SEATED) => {}
                 () = clock::sleep_until(cancel_at) => return self.cancel(call),
             }
+        }
+    }
+
+    /// Brings `retry_at` forward to `latest`, if some work is not stored.
+    fn retry_by(&self, retry_at: Option<Time>, latest: Time) -> Option<Time> {
+        if self.worker_state.memory.has_unstored_work() {
+            Time::sooner(retry_at, Some(latest))
+        } else {
+            retry_at
+        }
+    }
+
+    /// Makes the next write of unstored work, if one is due. Returns when to call this again.
+    async fn retry_write(&mut self) -> Option<Time> {
+        let is_in_store = self.catch_up_during_call();
+        if !is_in_store {
+            return None;
+        }
+        self.serve_daemons().await;
+        if self.worker_state.stale && self.can_be_written() {
+            let reread_at = self.planner(|planner| planner.reread_at());
+            if reread_at.is_some_and(|time| time > clock::now()) {
+                return reread_at;
+            }
+            if let Err(retry_at) = self.reread().await {
+                return Some(retry_at);
+            }
+        }
+        if !self.can_be_written() {
+            return None;
+        }
+        let mut matcher = self.matcher();
+        match self.planner(|planner| planner.retry_during_call(&mut matcher)) {
+            WriteRetry::Now(write) => {
+                // The planner has been told of a failure, and its next answer has the back-off.
+                let _ = self.begin_and_write(*write).await;
+                Some(clock::now())
+            }
+            WriteRetry::Later(time) => time,
         }
     }
 

@@ -27,6 +27,11 @@ pub(super) struct WriteError {
 }
 
 impl Pass<'_> {
+    /// Whether the object is there to be written, as far as this pass knows.
+    pub(super) fn can_be_written(&self) -> bool {
+        matches!(self.presence, Presence::Present | Presence::FilteredOut | Presence::OutOfScope)
+    }
+
     /// Carries out a write that the planner has given while a handler runs, and so is no step.
     pub(super) async fn begin_and_write(&mut self, write: Write) -> Result<(), WriteError> {
         self.tell_planner(Event::Began(&Step::Write(write.clone())));

@@ -65,6 +65,12 @@ impl Memory {
         !self.handlers.is_record_behind() && self.outbox.is_flushed()
     }
 
+    /// Whether some write of finished work has yet to succeed, even if the API server has pruned or
+    /// rejected it.
+    pub fn has_unstored_work(&self) -> bool {
+        !self.is_saved() || self.outbox.has_failed_write() || !self.outbox.shelf().is_empty()
+    }
+
     /// Whether any handler's changes are queued for a write.
     pub fn has_queued_changes(&self) -> bool {
         self.outbox.authors().next().is_some()
