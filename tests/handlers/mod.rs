@@ -5,6 +5,7 @@ mod bounds;
 mod changes;
 mod clock_step;
 mod committing;
+mod committing_a_seen_value;
 mod daemons;
 mod decoding;
 mod embedding;

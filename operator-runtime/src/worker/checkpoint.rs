@@ -83,15 +83,30 @@ impl Pass<'_> {
 
     /// Succeeds only if the object has all of the handler's edits.
     async fn commit(&mut self, handler: HandlerIndex) -> Result<()> {
+        self.read_before_commit(handler).await?;
         self.store_edits(handler).await?;
         if self.planner(|planner| planner.does_commit_need_the_record()) {
             self.store_record().await?;
         }
-        ensure!(self.lifecycle().exists(), "the object is gone");
+        ensure!(self.lifecycle().exists() && self.can_be_written(), "the object is gone");
         match self.planner(|planner| planner.why_edit_is_unstored(handler)) {
             Some(why) => bail!(why),
             None => Ok(()),
         }
+    }
+
+    /// An edit that would change nothing is not sent, so no conflict shows that our state is out of
+    /// date. Somebody may have removed the very value that the handler commits, since the call began.
+    async fn read_before_commit(&mut self, handler: HandlerIndex) -> Result<()> {
+        let has_edits = self.planner(|planner| planner.has_queued_changes_of(handler));
+        // The command `plan` writes in memory, and the server's state would undo those writes.
+        if has_edits && self.prediction.is_none() {
+            ensure!(
+                self.reread().await.is_ok(),
+                "cannot read the object to see what it has stored"
+            );
+        }
+        Ok(())
     }
 
     /// Writes until none of the handler's changes are queued: each is stored, shelved or dropped.
