@@ -6,6 +6,7 @@ mod changes;
 mod clock_step;
 mod committing;
 mod committing_a_seen_value;
+mod committing_again;
 mod daemons;
 mod decoding;
 mod embedding;

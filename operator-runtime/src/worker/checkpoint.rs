@@ -89,10 +89,15 @@ impl Pass<'_> {
             self.store_record().await?;
         }
         ensure!(self.lifecycle().exists() && self.can_be_written(), "the object is gone");
-        match self.planner(|planner| planner.why_edit_is_unstored(handler)) {
-            Some(why) => bail!(why),
-            None => Ok(()),
+        if let Some(why) = self.planner(|planner| planner.why_edit_is_unstored(handler)) {
+            bail!(why);
         }
+        // An earlier attempt's value may still wait in the record. After a crash, the next process
+        // would write that value over the one that is committed now.
+        if self.planner(|planner| planner.has_results_in_stored_record()) {
+            self.store_record().await?;
+        }
+        Ok(())
     }
 
     /// An edit that would change nothing is not sent, so no conflict shows that our state is out of

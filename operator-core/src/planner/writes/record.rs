@@ -23,7 +23,7 @@ use crate::{
         run::{STEP_LIMIT, STEPS_LIMIT},
     },
     status::{self, CONDITIONS, StatusPatch},
-    stored::record::{self, RECORD_LIMIT, Record},
+    stored::record::{self, Found, RECORD_LIMIT, Record},
 };
 
 /// The unstored results that go into a record.
@@ -300,6 +300,15 @@ impl Planner<'_> {
         if agenda.finalizer.is_some() || !waits_for_edits {
             agenda.record_write = Some(write);
         }
+    }
+
+    /// Whether the record on the object has results that the next process would write.
+    pub fn has_results_in_stored_record(&self) -> bool {
+        let Some(annotation) = self.object.annotation(self.rules.operator.record()) else {
+            return false;
+        };
+        let found = Record::decode(annotation, self.object.uid());
+        matches!(found, Found::Own(record) if record.results.is_some())
     }
 
     /// While a handler runs: the write that stores its steps, or where it is about to make children.
