@@ -21,6 +21,7 @@ mod kopf;
 mod lifecycle;
 mod limits;
 mod opting_out;
+mod optional_results;
 mod records;
 mod refusals;
 mod rejected_edits;

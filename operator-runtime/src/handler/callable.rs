@@ -23,6 +23,8 @@ use crate::error::short_name;
 pub struct Returned {
     /// The result as JSON for the status, or why it does not serialize.
     pub(crate) json: Option<serde_json::Result<Value>>,
+    /// The function has no result, as with `()`. In JSON that is null, and so is a result of `None`.
+    pub(crate) is_unit: bool,
     /// The places in the result that hold an enum, which JSON does not show. In the status, a new
     /// variant replaces the stored variant, and is not merged with it.
     pub(crate) variants: Vec<Variant>,

@@ -124,6 +124,7 @@ pub fn status<T: Status>(value: T) -> Read {
 fn serialized(value: &impl Serialize) -> Returned {
     Returned {
         json: Some(serde_json::to_value(value)),
+        is_unit: size_of_val(value) == 0,
         variants: variants_in(value),
         ..Returned::default()
     }

@@ -11,7 +11,7 @@ use operator_core::{
     redact::{holds_a_secret, remove_secrets},
     status::{OwnedResult, Patch, StatusPatch},
 };
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tracing::Instrument;
 
 use super::report;
@@ -137,6 +137,10 @@ fn status_patches(returned: Returned, function: &Function) -> Result<Vec<StatusP
     if let Some(key) = options.status {
         result = patch::under(key, result);
         variants = variants.into_iter().map(|variant| variant.under(key)).collect();
+    }
+    // A reconciler that returns `None` for its whole status omits each field that it had set.
+    if result.is_null() && !returned.is_unit && function.owns_its_result() {
+        result = Value::Object(Map::new());
     }
     match result {
         Value::Null => Ok(Vec::new()),
