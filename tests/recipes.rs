@@ -170,10 +170,22 @@ mod provider_id {
         let outage =
             harness.inject(Fault::reply(503, "busy").on(|request| request.uri.contains("/status")));
         harness.apply(&disk()).await?;
-        provider.journal.until("find").await;
-        assert!(outage.hits() > 0 && provider.journal.count("create") == 0);
+        until("a second refused commit", async || (outage.hits() > 1).then_some(())).await?;
+        assert_eq!(provider.journal.count("create"), 0);
         drop(outage);
         assert_eq!(until_stored(&harness).await?, "disk-1");
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_failed_commit_causes_no_wait_for_a_disk_that_was_never_requested() -> Result<()> {
+        let (harness, provider) = start(&[]).await?;
+        let outage = Fault::reply(503, "busy").on(|request| request.uri.contains("/status"));
+        let outage = harness.inject(outage.times(1));
+        harness.apply(&disk()).await?;
+        assert_eq!(until_stored(&harness).await?, "disk-1");
+        assert_eq!(outage.hits(), 1);
+        assert_eq!(provider.journal.lines(), ["create"]);
         Ok(())
     }
 }

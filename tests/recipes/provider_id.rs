@@ -33,7 +33,12 @@ async fn provision(disk: &Disk, cloud: Cloud, attempt: Attempt, edit: Edit) -> R
     let id = match existing(disk, &cloud, &attempt).await? {
         Some(id) => id,
         None => {
-            edit.status(json!({"requested": seconds(&attempt)?})).commit().await?;
+            edit.status(json!({"requested": seconds(&attempt)?}));
+            if let Err(error) = edit.commit().await {
+                // Nothing was requested, so the next attempt has no disk to wait for.
+                edit.status(json!({"requested": null}));
+                return Err(error);
+            }
             cloud.create(disk.spec.gib, &tag(disk)?).await?
         }
     };
