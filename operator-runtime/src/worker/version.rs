@@ -31,8 +31,11 @@ impl Pass<'_> {
                     self.worker_state.version_reads += 1;
                     return Err(self.read_failed(&failure));
                 }
-                // Give up, and compare the digests with the object as it is.
-                Earlier::Same
+                tracing::warn!(
+                    "cannot read the object in the API version that its handlers last saw, so \
+                     its update and field handlers may run again: {failure}"
+                );
+                Earlier::NoComparison
             }
         };
         self.worker_state.version_reads = 0;
@@ -42,12 +45,12 @@ impl Pass<'_> {
 
     async fn read_earlier(&self, recorded: RecordedIn) -> Result<Earlier, Failure> {
         let Some(version) = self.recorded_version(recorded).await? else {
-            return Ok(Earlier::Same);
+            return Ok(Earlier::NoComparison);
         };
         // Anybody who may edit the object can write the record, and the version becomes part of a
         // URL. So it must be a plain name.
         if version == self.resource.id.version || !is_dns_label(&version) {
-            return Ok(Earlier::Same);
+            return Ok(Earlier::NoComparison);
         }
         let earlier_id = ResourceId { version, ..self.resource.id.clone() };
         let path = earlier_id.object_path(self.entry.namespace(), self.entry.name());
@@ -58,7 +61,7 @@ impl Pass<'_> {
         };
         if earlier.uid() != &*self.uid {
             // The name now belongs to another object.
-            return Ok(Earlier::Same);
+            return Ok(Earlier::NoComparison);
         }
         Ok(Earlier::Read(earlier.into()))
     }

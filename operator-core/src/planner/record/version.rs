@@ -21,9 +21,9 @@ pub enum RecordedIn {
 
 /// The object in the API version of its record.
 pub enum Earlier {
-    /// That is the handlers' own version, or it cannot be read. A digest that differs counts as a
-    /// change.
-    Same,
+    /// There is no other version to compare with: the record is for the handlers' own version, or
+    /// the object cannot be read in the record's. A digest that differs counts as a change.
+    NoComparison,
     /// The version is no longer served. A digest that fits the object as it is still proves that
     /// nothing has changed. Any other digest counts as a change.
     NotServed,
@@ -69,7 +69,7 @@ impl Planner<'_> {
     /// Makes the record's digests those of the handlers' version.
     pub fn move_to_version(&mut self, earlier: &Earlier) {
         self.memory.handlers.set_may_be_of_another_version(false);
-        if let Earlier::Same = earlier {
+        if let Earlier::NoComparison = earlier {
             return;
         }
         let rules = self.rules;
@@ -133,7 +133,7 @@ impl Planner<'_> {
         let fits = |state: &Object| digest == self.rules.input(handler, state);
         match earlier {
             Earlier::Read(earlier) => fits(self.object) || fits(earlier),
-            Earlier::Same | Earlier::NotServed => fits(self.object),
+            Earlier::NoComparison | Earlier::NotServed => fits(self.object),
         }
     }
 
