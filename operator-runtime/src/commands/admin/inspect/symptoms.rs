@@ -65,7 +65,7 @@ pub(super) fn false_conditions(
         let only_waits = is_a_wait(reason, message, &sharing);
         let note = format!("{condition_type} is False ({reason}): {message}");
         symptoms.push(Symptom {
-            note: if is_in_a_row(message, handlers) { None } else { Some(note) },
+            note: if is_shown_for_a_handler(message, handlers) { None } else { Some(note) },
             is_trouble: !only_waits && !object.is_paused_for(&rules.operator),
         });
     }
@@ -81,7 +81,7 @@ fn is_a_wait(reason: &str, message: &str, sharing: &[&InspectedHandler]) -> bool
         // The reason is a handler's own, so only the message tells which handler gave it.
         _ => sharing.iter().any(|handler| {
             let error = handler.last_error.as_deref().unwrap_or_default();
-            handler.state == State::Waiting && (error.contains(message) || message.contains(error))
+            handler.state == State::Waiting && (quotes(error, message) || quotes(message, error))
         }),
     }
 }
@@ -100,17 +100,24 @@ pub(super) fn warnings(
     for reason in reasons {
         let Some(event) = events.iter().rfind(|event| event.reason == reason) else { continue };
         // A handler's row has the message without the handler's key.
-        let in_row = handlers.iter().find_map(|handler| event.message_about(&handler.handler));
-        let is_shown = in_row.is_some_and(|message| is_in_a_row(message, handlers));
+        let message_without_key =
+            handlers.iter().find_map(|handler| event.message_about(&handler.handler));
+        let is_shown =
+            message_without_key.is_some_and(|message| is_shown_for_a_handler(message, handlers));
         let note = format!("warned at {}: {}", event.time(), event.message);
         symptoms.push(Symptom { note: if is_shown { None } else { Some(note) }, is_trouble: true });
     }
     symptoms
 }
 
-fn is_in_a_row(message: &str, handlers: &[InspectedHandler]) -> bool {
+fn is_shown_for_a_handler(message: &str, handlers: &[InspectedHandler]) -> bool {
     let mut errors = handlers.iter().filter_map(|handler| handler.last_error.as_deref());
-    errors.any(|error| error.contains(message))
+    errors.any(|error| quotes(error, message))
+}
+
+/// Whether `text` contains `part`, and `part` says something.
+fn quotes(text: &str, part: &str) -> bool {
+    !part.is_empty() && text.contains(part)
 }
 
 /// `None` if the object is not being deleted.
@@ -148,6 +155,9 @@ mod tests {
         for reason in ["Waiting", "NoVolume"] {
             assert!(is_a_wait(reason, "for the volume", &[&waiting]), "{reason}");
         }
+        assert!(!is_a_wait("ProviderDown", "", &[&waiting]));
+        let silent = InspectedHandler { last_error: None, ..waiting };
+        assert!(!is_a_wait("ProviderDown", "the provider is down", &[&silent]));
     }
 
     #[test]
