@@ -55,7 +55,7 @@ pub enum StatusPatch {
     Displace(Vec<String>),
     /// Replaces the field with this key whole. A null removes the field.
     Replace(String, Value),
-    /// All that a reconciler or a timer has to say.
+    /// A reconciler's or a timer's result. Fields that it set before and now omits are removed.
     Own(OwnedResult),
     /// The conditions of a result. Each replaces only the condition of its own type.
     MergeConditions(Vec<Value>),
@@ -63,8 +63,8 @@ pub enum StatusPatch {
     SetCondition(Condition),
     /// Removes the condition of this type.
     RemoveCondition(String),
-    /// Removes the condition of this type, if it still says what a result has said. Those are the
-    /// digests of its status and reason.
+    /// Removes the condition of this type, if the digest of its status and reason is in this list.
+    /// So a condition that somebody else has set since then stays.
     WithdrawCondition(String, Vec<Digest>),
     /// Sets `observedGeneration` for this generation of the object. `None` removes the field.
     Observe(Option<i64>),
@@ -80,7 +80,8 @@ pub struct Target<'a> {
     /// The field set of the status fields that the author's earlier results have set. See
     /// [`OwnedResult`].
     pub owned: Option<&'a Value>,
-    /// The fields among those that stay all the same, because others have said the same values.
+    /// The fields in `owned` that are not removed when a result omits them, because another handler
+    /// has returned the same value.
     pub kept: Option<&'a KeptFields>,
     /// `observedGeneration` is the SDK's, and no result removes it.
     pub has_kstatus: bool,
@@ -171,6 +172,7 @@ impl StatusPatch {
     }
 
     /// Whether this patch undoes all that `earlier` does, so that `earlier` need not be applied.
+    /// Both patches are of one handler.
     pub(crate) fn supersedes(&self, earlier: &Self) -> bool {
         match (self, earlier) {
             (Self::Replace(key, _), Self::Replace(earlier_key, _)) => key == earlier_key,
@@ -188,7 +190,7 @@ impl StatusPatch {
     }
 
     /// Takes the changes that this patch contradicts out of `earlier`, a merge patch for the status.
-    pub(crate) fn overrule(&self, earlier: &mut Value, target: &Target<'_>) {
+    pub(crate) fn remove_contradicted_from(&self, earlier: &mut Value, target: &Target<'_>) {
         match self {
             Self::Merge(change, variants)
             | Self::Own(OwnedResult { fields: change, variants, .. }) => {
@@ -202,8 +204,9 @@ impl StatusPatch {
         }
     }
 
-    /// Whether this patch leaves nothing of the effect of `earlier`, a patch of another handler's.
-    pub(crate) fn makes_pointless(&self, earlier: &Self) -> bool {
+    /// Like [`Self::supersedes`], for an `earlier` patch of another handler. The rules differ because
+    /// a reconciler's result takes the place of its own last result, but not of another handler's.
+    pub(crate) fn supersedes_another_handlers(&self, earlier: &Self) -> bool {
         let Self::Replace(key, value) = earlier else {
             return self.is_for_conditions() && self.supersedes(earlier);
         };
@@ -317,7 +320,8 @@ pub(crate) fn effect_of(patches: &[StatusPatch], target: &Target<'_>) -> Option<
     patch::between(stored, &wanted)
 }
 
-/// The conditions that `patches` set, as a list. Those that the SDK would give a time have none.
+/// The conditions that `patches` set, as a list. One from `SetCondition` has no
+/// `lastTransitionTime` yet.
 pub(crate) fn conditions_set_by(patches: &[StatusPatch], generation: Option<i64>) -> Value {
     let mut list = Vec::new();
     for patch in patches {

@@ -67,9 +67,9 @@ impl StatusDelivery {
     /// Takes out of these changes whatever the newer `changes` contradict.
     pub(crate) fn yield_to(&mut self, changes: &[StatusPatch], target: &Target<'_>) {
         for change in changes {
-            self.patches.retain(|earlier| !change.makes_pointless(earlier));
+            self.patches.retain(|earlier| !change.supersedes_another_handlers(earlier));
             for earlier in self.patches.iter_mut().filter_map(StatusPatch::merge_patch_mut) {
-                change.overrule(earlier, target);
+                change.remove_contradicted_from(earlier, target);
             }
         }
     }
@@ -207,7 +207,7 @@ impl Shelved {
     /// Takes out whatever the newer `changes` contradict.
     pub(super) fn yield_to(&mut self, changes: &[StatusPatch], target: &Target<'_>) {
         for change in changes {
-            change.overrule(&mut self.status, target);
+            change.remove_contradicted_from(&mut self.status, target);
             self.conditions.retain(|earlier| !change.supersedes(earlier));
         }
     }

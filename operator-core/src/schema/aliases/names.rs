@@ -40,7 +40,8 @@ pub fn use_main_names(value: &mut Value, schema: &Value) -> BTreeSet<String> {
     used
 }
 
-/// Undoes [`use_main_names`], which has returned `used`.
+/// Gives back the aliases in `used`, which is from [`use_main_names`]. If one item of a list had an
+/// alias, all of its items get it.
 pub fn use_aliases(value: &mut Value, schema: &Value, used: &BTreeSet<String>) {
     for_each_struct(value, schema, "", &mut |fields, schema, path| {
         for (alias, main_name) in aliases(schema) {

@@ -40,8 +40,8 @@ pub(super) async fn compare(
         let subject = Subject::named(crd.name.clone());
         match context.api.get_optional(&format!("{CRDS}/{}", crd.name)).await {
             Ok(Some(installed)) => {
-                // The CRD is from `chart --no-descriptions`, and the next one will be too, unless
-                // the operator installs it.
+                // An installed CRD without descriptions came from `chart --no-descriptions`. So
+                // compare without them, unless the operator installs the CRD itself.
                 if !context.config.install_crds && !has_descriptions(&installed) {
                     remove_descriptions(&mut crd.value);
                 }
@@ -120,7 +120,7 @@ async fn check_objects(
 
 fn check_object(object: &Object, old_schema: &Value, new_schema: &Value, findings: &mut Findings) {
     let subject = Subject::of_object(object);
-    // A field that does not fit the installed schema either is not this release's doing.
+    // Skip the misfits that the installed schema has too. This release did not cause them.
     let existing = misfits(old_schema, object.value());
     for misfit in misfits(new_schema, object.value()) {
         if existing.contains(&misfit) {
