@@ -90,6 +90,12 @@ fn flags_and_variables() -> Result<Vec<String>> {
 fn output_of(program: &Path, arguments: &[&str]) -> Result<String> {
     // The help shows the current value of each variable, so the environment must be empty.
     let output = Command::new(program).env_clear().args(arguments).output()?;
+    ensure!(
+        output.status.success(),
+        "`{}` failed: {}",
+        arguments.join(" "),
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(String::from_utf8(output.stdout)?)
 }
 
