@@ -220,9 +220,15 @@ fn judge(
 fn conclude(total: usize, unreached: &[String]) -> Result<(), Error> {
     let reached = total - unreached.len();
     if reached == 0 {
+        let advice = if total == 0 {
+            "Give `max_fault_points` at least 1.".into()
+        } else if std::env::var_os(REPLAY_VARIABLE).is_some() {
+            format!("If a repair has removed that write, run without {REPLAY_VARIABLE}.")
+        } else {
+            "Have the scenario wait for the operator's work before it ends.".into()
+        };
         return Err(Error::Other(format!(
-            "no run came to its fault point, so nothing was explored:{}\nIf a repair has \
-             removed that write, run without {REPLAY_VARIABLE}.",
+            "no run came to its fault point, so nothing was explored:{}\n{advice}",
             list(unreached)
         )));
     }
