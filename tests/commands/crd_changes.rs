@@ -326,7 +326,8 @@ mod after_the_rename {
     async fn fill(tank: &Tank, journal: Journal) -> Option<TankStatus> {
         let TankSpec { volume, reserve, pipes } = &tank.spec;
         journal.note(format!("{volume} {reserve} {pipes:?}"));
-        tank.status.clone()
+        let serial = &tank.status.as_ref()?.serial;
+        Some(TankStatus { serial: format!("{serial}2") })
     }
 
     #[tokio::test]
@@ -346,8 +347,8 @@ mod after_the_rename {
 
         let _running = harness.run(harness.operator().crd::<Tank>().install_crds()).await;
         harness.journal().until("7 2 [Pipe { width: Some(3), metal: Steel }]").await;
-        // A result moves the member of the status to its new name.
-        let tank = tanks.until("a", |tank| tank["status"] == json!({"serial": "x"})).await.unwrap();
+        // The earlier release must still find the member after a rollback.
+        let tank = tanks.until("a", |tank| tank["status"] == json!({"id": "x2"})).await.unwrap();
         assert_eq!(tank["spec"], spec);
 
         // The type decodes neither both names of a field, nor a spec without a required field.

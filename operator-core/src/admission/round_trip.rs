@@ -84,9 +84,7 @@ impl RoundTrip<'_> {
         let key = format!("conversion.{}/record", self.operator.as_str());
         let mut note = Note::read(original, &key);
         let mut original = original.clone();
-        let mut aliases = use_main_names(&mut original, self.source_schema);
-        // A handler's next result would move a member of the status to its main name anyway.
-        aliases.retain(|path| !path.starts_with(".status."));
+        let aliases = use_main_names(&mut original, self.source_schema);
         let mut kept = Kept { aliases, status: self.missing_members(&original, converted) };
 
         if let Some(earlier) = note.versions.remove(&api_version(converted)) {

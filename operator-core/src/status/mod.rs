@@ -10,6 +10,7 @@
 
 pub mod conditions;
 mod ownership;
+mod renamed;
 mod variants;
 
 use std::borrow::Cow;
@@ -146,7 +147,7 @@ impl StatusPatch {
 
     /// Applies the patch to `status`, which is null if the object has none.
     pub fn apply(&self, status: &mut Value, target: &Target<'_>) {
-        match self {
+        match &*self.with_names_of(status, target.schema) {
             Self::Merge(change, variants) => {
                 variants::displace(status, change, variants, target.schema);
                 patch::merge(status, change);

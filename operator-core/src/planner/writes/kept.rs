@@ -94,7 +94,10 @@ impl Planner<'_> {
         if owners.is_empty() {
             return paths;
         }
-        for (member, value) in patches.iter().flat_map(StatusPatch::members) {
+        let schema = self.rules.status_schema.as_ref();
+        let patches: Vec<_> =
+            patches.iter().map(|patch| patch.with_names_of(self.stored_status(), schema)).collect();
+        for (member, value) in patches.iter().flat_map(|patch| patch.members()) {
             // The record has a member of its own for conditions.
             if member == CONDITIONS {
                 continue;

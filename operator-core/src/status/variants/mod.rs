@@ -21,7 +21,7 @@ use crate::json::{leaves::value_at, patch};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Variant {
     /// The keys that lead to the enum, outermost first.
-    path: Vec<Cow<'static, str>>,
+    pub(super) path: Vec<Cow<'static, str>>,
     tag: Tag,
 }
 
@@ -99,12 +99,6 @@ fn displace_by_schema(stored: &mut Value, change: &Value, schema: &Value) {
             let belongs_to_enum = variants.iter().copied().flatten().any(|name| name == key);
             !belongs_to_enum || !change[key].is_null()
         });
-    }
-    // A renamed field may be stored under its alias, and cannot have both names.
-    for (alias, name) in crate::schema::aliases(schema) {
-        if !change[name].is_null() {
-            old.remove(alias);
-        }
     }
     for (key, field_change) in patch::members(change) {
         if let Some(stored_field) = old.get_mut(key) {
