@@ -76,11 +76,7 @@ fn field_schema<'a>(schema: &'a Value, name: &str) -> &'a Value {
 fn compare(old: &Value, new: &Value, path: &str, found: &mut Vec<Misfit>) {
     if has_narrower_type(old, new) {
         found.push(Misfit::Invalid(path.into(), "type"));
-        // The server also prunes the fields of a map that should now be something else.
-        if can_have_type(old, "object") {
-            compare_fields(old, new, path, found);
-        }
-        return;
+        return compare_pruning(old, new, path, found);
     }
     let known = with_all_of(&[old]);
     if let Some(keyword) = unmet_rule(&known, new) {
@@ -95,6 +91,17 @@ fn compare(old: &Value, new: &Value, path: &str, found: &mut Vec<Misfit>) {
     compare_fields(old, new, path, found);
     if old["items"].is_object() && new["items"].is_object() {
         compare(&old["items"], &new["items"], &format!("{path}[]"), found);
+    }
+}
+
+/// The server prunes a value of the wrong type too. So a map that should now be something else loses
+/// its fields, and so does each map in a list that should.
+fn compare_pruning(old: &Value, new: &Value, path: &str, found: &mut Vec<Misfit>) {
+    if can_have_type(old, "object") {
+        compare_fields(old, new, path, found);
+    }
+    if old["items"].is_object() && new[PRESERVE] != true {
+        compare_pruning(&old["items"], &new["items"], &format!("{path}[]"), found);
     }
 }
 
@@ -415,6 +422,14 @@ mod tests {
         let (old, new) = (spec(&object(json!({"a": {}}))), spec(&json!({"type": "string"})));
         assert!(possible_misfits(&old, &new).contains(&Misfit::Lost("spec.a".into())));
         assert_eq!(lost_values(&old, &new, json!({"spec": {"a": 1}})), ["spec.a"]);
+    }
+
+    #[test]
+    fn a_list_of_structs_that_becomes_a_struct_loses_the_fields_of_its_items() {
+        let item = object(json!({"a": {}}));
+        let (old, new) = (spec(&json!({"type": "array", "items": item})), spec(&item));
+        assert!(possible_misfits(&old, &new).contains(&Misfit::Lost("spec[].a".into())));
+        assert_eq!(lost_values(&old, &new, json!({"spec": [{"a": 1}]})), ["spec[].a"]);
     }
 
     #[test]

@@ -79,7 +79,7 @@ fn check(schema: &Value, value: &Value, path: &str, found: &mut Vec<Misfit>) {
     }
     // The server prunes an invalid value too, and so empties a map that should be a string.
     match value {
-        Value::Array(items) if schema["items"].is_object() => {
+        Value::Array(items) if schema["items"].is_object() || schema[PRESERVE] != true => {
             for item in items {
                 check(&schema["items"], item, &format!("{path}[]"), found);
             }
