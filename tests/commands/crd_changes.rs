@@ -205,6 +205,9 @@ async fn an_edit_in_the_older_version_keeps_what_only_one_version_has() {
     assert_eq!(stored["status"], coated["status"]);
 
     assert_eq!(v1.apply(beam(json!({"size": 9}))).await.unwrap()["spec"], json!({"size": 9}));
+    assert_says!(v1.apply(beam(json!({"meters": 10}))).await.unwrap_err(), "must not validate");
+    let stored = v2.get("a").await.unwrap().unwrap();
+    assert_eq!((&stored["spec"], &stored["status"]), (&json!({"length": 9}), &coated["status"]));
 }
 
 mod names_that_miss_an_alias {

@@ -14,7 +14,10 @@ mod kstatus;
 pub mod partial;
 
 pub use self::{
-    aliases::{Probed, add_aliases, aliases, main_name, use_aliases, use_main_names},
+    aliases::{
+        Probed, add_aliases, aliases, main_name, remove_repeated_aliases, use_aliases,
+        use_main_names,
+    },
     descriptions::{has_descriptions, remove_descriptions},
     exact::make_exact,
     kstatus::{add_kstatus, has_kstatus_default},

@@ -15,7 +15,10 @@ use operator_core::{
     admission::{RoundTrip, finish_conversion, shared_status},
     object::{Object, managed_fields::may_be_pruned},
     redact::one_line,
-    schema::partial::{PLACEHOLDERS, common, completed},
+    schema::{
+        partial::{PLACEHOLDERS, common, completed},
+        remove_repeated_aliases,
+    },
     status::{CONDITIONS, OBSERVED_GENERATION, set_member},
 };
 use serde::Serialize;
@@ -106,6 +109,15 @@ async fn convert(
     if from == desired {
         return Ok(original.clone());
     }
+
+    // Say a manifest has gone from a field's old name to its new one. Server-side apply then sends
+    // the object with both, and prunes the old name if that does not come back. It takes no value
+    // from this conversion, and the schema lets no object be stored with both.
+    let mut original = original.clone();
+    if may_be_pruned(&original) {
+        remove_repeated_aliases(&mut original, route.source_schema);
+    }
+    let original = &original;
 
     let no_handler = "";
     let mut converted = if let Some(converted) = route.run_with_placeholders(original).await {

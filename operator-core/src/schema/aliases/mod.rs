@@ -13,7 +13,7 @@ mod probe;
 use serde_json::{Value, json};
 
 pub use self::{
-    names::{aliases, main_name, use_aliases, use_main_names},
+    names::{aliases, main_name, remove_repeated_aliases, use_aliases, use_main_names},
     probe::Probed,
 };
 use crate::json::patch;

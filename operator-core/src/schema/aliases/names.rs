@@ -52,6 +52,17 @@ pub fn use_aliases(value: &mut Value, schema: &Value, used: &BTreeSet<String>) {
     });
 }
 
+/// Removes each alias that stands beside its field's main name.
+pub fn remove_repeated_aliases(value: &mut Value, schema: &Value) {
+    for_each_struct(value, schema, "", &mut |fields, schema, _path| {
+        for (alias, main_name) in aliases(schema) {
+            if fields.contains_key(main_name) {
+                fields.remove(alias);
+            }
+        }
+    });
+}
+
 fn rename(fields: &mut Map<String, Value>, from: &str, to: &str) -> bool {
     let Some(value) = fields.remove(from) else { return false };
     fields.insert(to.into(), value);
