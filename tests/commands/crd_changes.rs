@@ -210,6 +210,34 @@ async fn an_edit_in_the_older_version_keeps_what_only_one_version_has() {
     assert_eq!((&stored["spec"], &stored["status"]), (&json!({"length": 9}), &coated["status"]));
 }
 
+#[tokio::test]
+async fn a_field_that_only_v2_has_survives_the_way_back_to_storing_v1() {
+    let harness = harness!(Arc::new(ControlPlane::start().await.unwrap()));
+    let url = format!("https://{}", free_address());
+    let flags = ["--install-crds", "--webhook-url", &url];
+    let (v1, v2) = (beams(&harness, "v1"), beams(&harness, "v2"));
+    let mut painted = beam(json!({"length": 3, "color": "red"}));
+    painted["apiVersion"] = "beams.example.com/v2".into();
+    let spec = async || v2.get("a").await.unwrap().unwrap()["spec"].take();
+
+    let mut newer = Program::start(command(&harness, BeamRelease::STORES_V2).args(flags)).await;
+    until("a creation", async || v2.apply(painted.clone()).await.ok()).await.unwrap();
+    v2.until("a", |beam| beam["status"].is_object()).await.unwrap();
+    newer.stop().await;
+
+    let _older = Program::start(command(&harness, BeamRelease::SERVES_V2).args(flags)).await;
+    succeed(command(&harness, BeamRelease::SERVES_V2).arg("migrate"));
+    v1.patch("a", json!({"spec": {"note": "edited"}})).await.unwrap();
+    assert_eq!(spec().await, json!({"length": 3, "color": "red", "note": "edited"}));
+
+    painted["spec"] = json!({"length": 3, "color": "blue"});
+    v2.patch("a", json!({"spec": {"color": "blue"}})).await.unwrap();
+    v2.apply(painted.clone()).await.unwrap();
+    assert_eq!(spec().await, json!({"length": 3, "color": "blue", "note": "edited"}));
+    v2.patch("a", json!({"spec": {"color": null}})).await.unwrap();
+    assert_eq!(spec().await, json!({"length": 3, "note": "edited"}));
+}
+
 mod names_that_miss_an_alias {
     use super::*;
 

@@ -8,6 +8,7 @@
 mod ca_bundle;
 mod conversion;
 mod round_trip;
+mod spec_loss;
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};

@@ -1,8 +1,9 @@
 //! Keeps what a conversion would lose on the way to another version and back.
 //!
 //! The API server converts an object there and back whenever a client edits it in a version other
-//! than the stored one. Two things would not survive that:
+//! than the stored one. These would not survive that:
 //!
+//! - a field of the spec that the conversion functions do not carry;
 //! - a member of the status that only one of the versions has;
 //! - the use of an alias. The object would come back with the field's main name, and the server
 //!   would refuse the user's unchanged manifest, which adds the alias beside it.
@@ -16,6 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::spec_loss::{LostField, lost_fields};
 use crate::{
     json::patch,
     name::OperatorName,
@@ -43,6 +45,8 @@ struct Kept {
     /// The paths of the aliases that the object had.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     aliases: BTreeSet<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    spec: Vec<LostField>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     status: BTreeMap<String, Member>,
 }
@@ -55,10 +59,10 @@ struct Member {
     shown: Value,
 }
 
-/// The status members of an object are too large to be kept.
+/// The fields that only one version has are too large to be kept.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the status members that only {0} has are over 64 KiB, so an edit in another version erases \
+    "the fields that only {0} has are over 64 KiB, so an edit in another version erases \
      them; add them to each version"
 )]
 pub struct TooLarge(String);
@@ -71,6 +75,8 @@ pub struct RoundTrip<'a> {
     pub source_schema: &'a Value,
     /// The schema of the version that the object is converted to.
     pub target_schema: &'a Value,
+    /// The spec of the converted object, converted back. `None` if that has failed.
+    pub returned_spec: Option<&'a Value>,
     /// Whether the conversion functions have returned the status. Then it is theirs to keep whole.
     pub is_status_returned: bool,
     /// The members of the status that each version has, whatever its schema says.
@@ -79,13 +85,15 @@ pub struct RoundTrip<'a> {
 
 impl RoundTrip<'_> {
     /// Gives `converted` what has been kept of its version, and a note of what it lacks of
-    /// `original`. After an error, `converted` is complete but for the status in that note.
+    /// `original`. After an error, `converted` is complete, but its note has only the aliases.
     pub fn complete(&self, original: &Value, converted: &mut Value) -> Result<(), TooLarge> {
         let key = format!("conversion.{}/record", self.operator.as_str());
         let mut note = Note::read(original, &key);
         let mut original = original.clone();
         let aliases = use_main_names(&mut original, self.source_schema);
-        let mut kept = Kept { aliases, status: self.missing_members(&original, converted) };
+        let spec = self.returned_spec.map(|returned| lost_fields(&original["spec"], returned));
+        let status = self.missing_members(&original, converted);
+        let mut kept = Kept { aliases, spec: spec.unwrap_or_default(), status };
 
         if let Some(earlier) = note.versions.remove(&api_version(converted)) {
             self.restore(earlier, &original, converted);
@@ -94,7 +102,7 @@ impl RoundTrip<'_> {
         let source = api_version(&original);
         let mut result = Ok(());
         if json!(kept).to_string().len() > LARGEST_NOTE {
-            kept.status.clear();
+            kept = Kept { aliases: kept.aliases, ..Kept::default() };
             result = Err(TooLarge(source.clone()));
         }
         note.versions.insert(source, kept);
@@ -106,6 +114,11 @@ impl RoundTrip<'_> {
         for (name, Member { value, shown }) in kept.status {
             if !self.is_status_returned && patch::same(&original["status"][&name], &shown) {
                 set_member(&mut converted["status"], &name, value);
+            }
+        }
+        if let Some(spec) = converted.get_mut("spec") {
+            for field in kept.spec {
+                field.restore(spec);
             }
         }
         use_aliases(converted, self.target_schema, &kept.aliases);
@@ -142,7 +155,9 @@ impl Note {
 
     /// An empty note is removed.
     fn write(mut self, object: &mut Value, key: &str) {
-        self.versions.retain(|_, kept| !kept.aliases.is_empty() || !kept.status.is_empty());
+        self.versions.retain(|_, kept| {
+            !kept.aliases.is_empty() || !kept.spec.is_empty() || !kept.status.is_empty()
+        });
         if self.versions.is_empty() {
             if let Some(Value::Object(annotations)) = object.pointer_mut("/metadata/annotations") {
                 annotations.remove(key);
@@ -205,6 +220,7 @@ mod tests {
             operator,
             source_schema,
             target_schema,
+            returned_spec: None,
             is_status_returned: false,
             common_members: &[],
         };

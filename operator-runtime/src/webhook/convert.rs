@@ -136,8 +136,14 @@ async fn convert(
         }
         result?
     };
+    let mut returned_spec = None;
+    if let Some(mut way_back) = Route::find(env, registry, kind.as_str(), desired, from) {
+        returned_spec = way_back.spec_of(&converted).await;
+    }
     route.carry_over_status(original, &mut converted);
-    if let Err(too_large) = route.round_trip().complete(original, &mut converted) {
+    if let Err(too_large) =
+        route.round_trip(returned_spec.as_ref()).complete(original, &mut converted)
+    {
         span(&object, no_handler).in_scope(|| tracing::warn!("{too_large}"));
     }
     Ok(converted)
@@ -200,6 +206,15 @@ impl<'a> Route<'a> {
         Ok(object.value().clone())
     }
 
+    /// The spec that the route makes of `object`. `None` if a function refuses the object.
+    async fn spec_of(&mut self, object: &Value) -> Option<Value> {
+        let mut converted = match self.run_with_placeholders(object).await {
+            Some(converted) => converted,
+            None => self.run(object.clone()).await.ok()?,
+        };
+        Some(converted.get_mut("spec")?.take())
+    }
+
     /// Calls one conversion function.
     async fn call(&mut self, function: &Function, object: &Object) -> Result<Object, String> {
         check_ready(self.env, self.registry, function)?;
@@ -237,11 +252,12 @@ impl<'a> Route<'a> {
         self.conversion.schemas.get(api_version).unwrap_or(&Value::Null)
     }
 
-    fn round_trip(&self) -> RoundTrip<'_> {
+    fn round_trip<'r>(&'r self, returned_spec: Option<&'r Value>) -> RoundTrip<'r> {
         RoundTrip {
             operator: &self.registry.name,
             source_schema: self.source_schema,
             target_schema: self.target_schema,
+            returned_spec,
             is_status_returned: self.is_status_returned,
             common_members: self.kstatus_members(),
         }

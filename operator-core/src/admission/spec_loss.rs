@@ -1,0 +1,131 @@
+//! Finds the fields of a spec that do not survive the way to another version and back.
+//!
+//! Say v2 has `spec.color`, and v1 has no place for it. The schemas do not show that, since a
+//! function may have renamed the field. So the converted object is converted back at once, and what
+//! is then missing or different is what the functions lose.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::json::patch;
+
+/// One such field. This is a stored format.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct LostField {
+    /// The keys that lead from the spec to the field. With none, it is the whole spec.
+    path: Vec<String>,
+    value: Value,
+    /// What the functions made of the value. If they make something else of it on the real way
+    /// back, somebody has edited the field in the other version, and their value stays.
+    returned: Value,
+}
+
+/// The fields of `spec` that `returned`, the same spec after a round trip, has lost.
+pub(super) fn lost_fields(spec: &Value, returned: &Value) -> Vec<LostField> {
+    let mut lost = Vec::new();
+    compare(&without_nulls(spec), &without_nulls(returned), &mut Vec::new(), &mut lost);
+    lost
+}
+
+fn compare(value: &Value, returned: &Value, path: &mut Vec<String>, lost: &mut Vec<LostField>) {
+    if contains(returned, value) {
+        return;
+    }
+    // A map that has gained a key may be an enum that has come back as another variant. The fields
+    // of two variants must not be mixed, so such a map counts as one value.
+    let has_gained_a_key = patch::members(returned).any(|(key, _)| value.get(key).is_none());
+    if !value.is_object() || !returned.is_object() || has_gained_a_key {
+        let (value, returned) = (value.clone(), returned.clone());
+        return lost.push(LostField { path: path.clone(), value, returned });
+    }
+    for (key, field) in patch::members(value) {
+        path.push(key.clone());
+        compare(field, &returned[key], path, lost);
+        path.pop();
+    }
+}
+
+/// Whether `whole` has all of `part`. It may have more fields, such as the type's defaults.
+fn contains(whole: &Value, part: &Value) -> bool {
+    match (whole, part) {
+        (_, Value::Null) => true,
+        (Value::Object(_), Value::Object(fields)) => {
+            fields.iter().all(|(key, field)| contains(&whole[key], field))
+        }
+        (Value::Array(all), Value::Array(items)) => {
+            all.len() == items.len() && all.iter().zip(items).all(|(one, item)| contains(one, item))
+        }
+        _ => patch::same(whole, part),
+    }
+}
+
+fn without_nulls(value: &Value) -> Value {
+    let mut value = value.clone();
+    patch::drop_nulls(&mut value);
+    value
+}
+
+impl LostField {
+    /// Puts the value back into `spec`, unless the field or its parent has been edited meanwhile.
+    pub(super) fn restore(self, spec: &mut Value) {
+        let mut field = spec;
+        let mut keys = self.path.iter().peekable();
+        while let Some(key) = keys.next() {
+            let Value::Object(fields) = field else { return };
+            let may_be_added = keys.peek().is_none() && self.returned.is_null();
+            if !may_be_added && !fields.contains_key(key) {
+                return;
+            }
+            field = fields.entry(key).or_insert(Value::Null);
+        }
+        if patch::same(&without_nulls(field), &self.returned) {
+            *field = self.value;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// `spec` came back as `returned` when it was converted, and as `later` after an edit.
+    fn restored(spec: Value, returned: Value, mut later: Value) -> Value {
+        for field in lost_fields(&spec, &returned) {
+            field.restore(&mut later);
+        }
+        later
+    }
+
+    #[test]
+    fn a_field_comes_back_beside_an_edited_one() {
+        let spec = json!({"paint": {"color": "red", "coats": 1}});
+        let returned = json!({"paint": {"color": null, "coats": 1}});
+        let restored = |later| restored(spec.clone(), returned.clone(), later);
+        assert_eq!(
+            restored(json!({"paint": {"coats": 2}})),
+            json!({"paint": {"color": "red", "coats": 2}})
+        );
+        assert_eq!(restored(json!({})), json!({}));
+    }
+
+    #[test]
+    fn a_rounded_value_comes_back_unless_it_was_edited() {
+        let restored = |later| restored(json!({"mm": 1234}), json!({"mm": 1000}), later);
+        assert_eq!(restored(json!({"mm": 1000})), json!({"mm": 1234}));
+        assert_eq!(restored(json!({"mm": 2000})), json!({"mm": 2000}));
+    }
+
+    #[test]
+    fn a_variant_that_the_other_version_lacks_comes_back_whole() {
+        let (spec, returned) = (json!({"in": {"Bucket": "b"}}), json!({"in": {"Disk": 0}}));
+        assert_eq!(restored(spec.clone(), returned.clone(), returned), spec);
+    }
+
+    #[test]
+    fn a_default_that_the_type_adds_is_no_loss() {
+        let returned = json!({"ports": [{"n": 1, "tls": false}], "paused": false});
+        assert_eq!(lost_fields(&json!({"ports": [{"n": 1}]}), &returned), []);
+    }
+}
