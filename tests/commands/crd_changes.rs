@@ -238,6 +238,22 @@ async fn a_field_that_only_v2_has_survives_the_way_back_to_storing_v1() {
     assert_eq!(spec().await, json!({"length": 3, "note": "edited"}));
 }
 
+#[tokio::test]
+async fn plan_names_an_object_that_a_client_has_written_in_a_dropped_version() {
+    let harness = harness!(Arc::new(ControlPlane::start().await.unwrap()));
+    let url = format!("https://{}", free_address());
+    let flags = ["--install-crds", "--webhook-url", &url];
+    let _program = Program::start(command(&harness, BeamRelease::STORES_V2).args(flags)).await;
+    let v1 = beams(&harness, "v1");
+    until("a creation", async || v1.apply(beam(json!({"size": 7}))).await.ok()).await.unwrap();
+
+    let plan = || outcome(command(&harness, BeamRelease::ONLY_V2).arg("plan")).1;
+    let problem = "a client has written this object in v1";
+    assert_says!(plan(), problem, "`migrate`");
+    succeed(command(&harness, BeamRelease::STORES_V2).arg("migrate"));
+    assert!(!plan().contains(problem));
+}
+
 mod names_that_miss_an_alias {
     use super::*;
 

@@ -8,7 +8,7 @@ use operator_core::{
     client::Selection,
     failure::Cause,
     json::raw::RawObject,
-    object::Object,
+    object::{Object, managed_fields},
     plan::{CrdChange, Misfit, misfits},
     resource::{CRDS, ResourceId},
     schema::{has_descriptions, remove_descriptions},
@@ -102,7 +102,9 @@ async fn check_objects(
         return Ok(());
     };
     let mut check = |raw: &RawObject<'_>| {
-        check_object(&resource.parse(raw), old_schema, new_schema, findings);
+        let object = resource.parse(raw);
+        check_object(&object, old_schema, new_schema, findings);
+        check_managed_fields(raw, &object, wanted, findings);
     };
     // A CRD is for the whole cluster, whichever namespaces the operator watches.
     let all = Selection::default();
@@ -115,6 +117,24 @@ async fn check_objects(
             Ok(())
         }
         listed => listed.map_err(cannot(format!("list {id}"))),
+    }
+}
+
+/// Once a version is gone, server-side apply fails on each object whose `managedFields` name it.
+fn check_managed_fields(
+    raw: &RawObject<'_>,
+    object: &Object,
+    wanted: &Crd,
+    findings: &mut Findings,
+) {
+    let versions = managed_fields::versions_named_by(raw);
+    let dropped = versions.iter().find(|name| CrdChange::schema(&wanted.value, name).is_none());
+    if let Some(version) = dropped {
+        let message = format!(
+            "a client has written this object in {version}, which the new CRD drops; run `migrate` \
+             with the release that has both versions"
+        );
+        findings.problem(&Subject::of_object(object), message);
     }
 }
 
