@@ -254,6 +254,32 @@ async fn plan_names_an_object_that_a_client_has_written_in_a_dropped_version() {
     assert!(!plan().contains(problem));
 }
 
+#[tokio::test]
+async fn plan_and_doctor_name_the_webhooks_that_a_release_has_dropped() {
+    // The configuration has the name that the operators of all tests have.
+    let harness = harness!(Arc::new(ControlPlane::start().await.unwrap()));
+    let run = |name| {
+        let flags = [name, "--own-namespace=ops", "--namespace", harness.namespace()];
+        outcome(command(&harness, BeamRelease::FIRST).args(flags))
+    };
+    Program::start(command(&harness, BeamRelease::FIRST).arg("--install-crds")).await.stop().await;
+    assert_eq!(run("plan").0, 0);
+
+    let webhook = json!({
+        "name": "measure.example.com",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "clientConfig": {"service": {"namespace": "ops", "name": "operator"}},
+    });
+    let configuration = json!({"metadata": {"name": OPERATOR}, "webhooks": [webhook]});
+    let configurations = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+    harness.at(configurations).create(configuration).await.unwrap();
+    let (code, said) = run("plan");
+    assert_says!(said, "DELETE validatingwebhookconfigurations");
+    assert_eq!(code, 3);
+    assert_says!(run("doctor").1, "validatingwebhookconfigurations", "no admission webhook");
+}
+
 mod names_that_miss_an_alias {
     use super::*;
 

@@ -1,7 +1,10 @@
-//! The fields of a MutatingWebhookConfiguration or a ValidatingWebhookConfiguration that `doctor`
-//! and `uninstall` read. These fields are the same in both kinds.
+//! The fields of a MutatingWebhookConfiguration or a ValidatingWebhookConfiguration that `doctor`,
+//! `plan` and `uninstall` read. These fields are the same in both kinds.
 
 use serde::Deserialize;
+
+use super::CommandContext;
+use crate::config::webhooks::CONFIGURATIONS;
 
 /// The API path under which both kinds are served.
 pub(super) const ADMISSION_REGISTRATION: &str = "/apis/admissionregistration.k8s.io/v1";
@@ -65,4 +68,23 @@ impl WebhookConfiguration {
         let service = self.webhooks.first()?.client_config.service.as_ref()?;
         Some(&service.namespace)
     }
+}
+
+/// If this release has no webhook, the resources that still have a configuration of this
+/// installation's. A user who may not read those is told of none.
+pub(super) async fn left_over(context: &CommandContext) -> Vec<&'static str> {
+    let mut resources = Vec::new();
+    if !context.registry.webhooks.is_empty() {
+        return resources;
+    }
+    let own_namespace = context.config.own_namespace.as_deref();
+    for resource in CONFIGURATIONS {
+        let path = format!("{ADMISSION_REGISTRATION}/{resource}/{}", context.config.name);
+        if let Ok(installed) = context.api.get_as::<WebhookConfiguration>(&path).await
+            && own_namespace.is_none_or(|own| installed.service_namespace() == Some(own))
+        {
+            resources.push(resource);
+        }
+    }
+    resources
 }

@@ -1,5 +1,5 @@
 //! The warnings of `doctor` about an operator that is already deployed: its webhook configurations
-//! are incomplete, or its replicas stand by for a developer's local run.
+//! are incomplete or left over, or its replicas stand by for a developer's local run.
 //!
 //! The user of `doctor` may not be allowed to read these objects. A failed read gives no warning.
 
@@ -13,7 +13,7 @@ use crate::{
     commands::{
         admin::{
             CommandContext, progress,
-            webhook_configuration::{ADMISSION_REGISTRATION, WebhookConfiguration},
+            webhook_configuration::{ADMISSION_REGISTRATION, WebhookConfiguration, left_over},
         },
         manifests::admission::admission_webhooks,
     },
@@ -39,6 +39,14 @@ pub(super) async fn warnings(context: &CommandContext) -> Vec<Check> {
                 checks.push(Check::warning("webhooks", warning));
             }
         }
+    }
+    for resource in left_over(context).await {
+        let warning = format!(
+            "{resource}/{} exists, but this release has no admission webhook. Once the earlier \
+             release has stopped, it blocks the writes that it covers until it is deleted",
+            context.config.name
+        );
+        checks.push(Check::warning("webhooks", warning));
     }
     if context.config.election.is_some()
         && let Some(Lease { holder, .. }) = take_over_lease(context).await

@@ -32,10 +32,10 @@ use operator_core::{
 use serde_json::{Value, json};
 
 use self::{
-    findings::{Findings, Subject},
+    findings::{Action, Change, Findings, Subject},
     writes::Differ,
 };
-use super::{CommandContext, doctor, objects::is_one_object};
+use super::{CommandContext, doctor, objects::is_one_object, webhook_configuration};
 use crate::{Error, cluster::Cluster, handler::States, plan_mode};
 
 /// After the last pass, tasks that handlers have spawned get this long to send their writes.
@@ -166,6 +166,10 @@ async fn check_installation(
         let message =
             format!("{key} is a webhook, and dry runs meet only the one that is deployed");
         findings.cannot_predict(&whole_plan, message);
+    }
+    for resource in webhook_configuration::left_over(context).await {
+        let subject = Subject::named(context.config.name.to_string());
+        findings.change(&subject, Change::new(Action::Delete, resource.into()));
     }
     for unserved in context.unserved_among(context.registry.specs().map(|spec| &spec.id)).await? {
         let crd_name = unserved.id.to_string();
