@@ -294,8 +294,9 @@ impl Findings {
 fn fingerprint_of(change: &Change, subject: &Subject<'_>) -> u64 {
     let mut fields = Vec::new();
     for field in &change.fields {
+        // The identifiers go first, since the end of a UID looks like a checksum.
         let comparable =
-            |value: &str| subject.without_identifiers(&without_checksums(&field.path, value));
+            |value: &str| without_checksums(&field.path, &subject.without_identifiers(value));
         fields.push(FieldChange {
             path: subject.without_identifiers(&field.path),
             old: field.old.as_deref().map(comparable),
@@ -325,5 +326,18 @@ mod tests {
         let counts: Vec<_> = findings.problems.listed.iter().map(|group| group.objects).collect();
         // The name `a` is also a word of the message, so that object's finding stays apart.
         assert_eq!(counts, [1, 2]);
+    }
+
+    #[test]
+    fn children_that_differ_only_in_their_owners_uid_are_one() {
+        let mut findings = Findings::default();
+        for uid in ["4f3e8736-bb83-4fc6-923d-97a29781d28c", "b247c912-248c-49be-bf37-9b7174c6ec40"]
+        {
+            let path = "metadata.ownerReferences[0].uid".into();
+            let fields = vec![FieldChange { path, old: None, new: Some(format!("{uid:?}")) }];
+            let change = Change { fields, ..Change::new(Action::Create, "services".into()) };
+            findings.change(&Subject { label: uid.into(), identifiers: vec![uid] }, change);
+        }
+        assert_eq!(findings.changes.listed.len(), 1);
     }
 }
