@@ -8,7 +8,7 @@ use super::{
     HandlerIndex, Lifecycle, Matcher, Planner, Reason, Write,
     due::{DueHandlers, Ready},
     input::FilterResult,
-    writes::OutboxWrite,
+    write::OutboxWrite,
 };
 use crate::time::Time;
 

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::{Agenda, Matcher, Planner, Reason, due::DueHandlers, writes::OutboxWrite};
+use super::{Agenda, Matcher, Planner, Reason, due::DueHandlers, write::OutboxWrite};
 
 /// After this long the finalizer comes off, even if a `finally` function keeps failing.
 const FOR_FINALLY: Duration = Duration::from_secs(30);

@@ -16,6 +16,14 @@ use crate::{
     time::Time,
 };
 
+/// The next write of what handlers have returned, and of the SDK's conditions.
+pub(super) enum OutboxWrite {
+    Now(Write),
+    /// It changes only the SDK's conditions, and can wait until no handler can start.
+    IfIdle(Write),
+    None,
+}
+
 /// A conditional write.
 #[derive(Clone, Debug, Default)]
 pub struct Write {

@@ -8,7 +8,7 @@
 use serde_json::{Value, json};
 
 use super::PRESERVE;
-use crate::status::{CONDITIONS, OBSERVED_GENERATION};
+use crate::syntax::condition::{CONDITIONS, OBSERVED_GENERATION};
 
 /// Adds the status subresource and the missing status fields to one of a CRD's `versions`. It fails
 /// if the user's status type has no room for those fields.

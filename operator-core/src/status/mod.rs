@@ -23,15 +23,11 @@ pub use self::{
     ownership::{KeptFields, OwnedResult},
     variants::{Variant, variants_in},
 };
+pub use crate::syntax::condition::{CONDITIONS, OBSERVED_GENERATION};
 use crate::{
     json::{digest::Digest, patch},
     time::Time,
 };
-
-/// The key of the status's list of conditions.
-pub const CONDITIONS: &str = "conditions";
-/// The key of the generation that a status, or a condition, describes.
-pub const OBSERVED_GENERATION: &str = "observedGeneration";
 
 /// One change that a handler asks for.
 #[derive(Clone, Debug, PartialEq)]

@@ -5,6 +5,11 @@
 
 use super::names::{is_name, is_subdomain};
 
+/// The key of the status's list of conditions.
+pub const CONDITIONS: &str = "conditions";
+/// The key of the generation that a status, or a condition, describes.
+pub const OBSERVED_GENERATION: &str = "observedGeneration";
+
 const TYPE_LIMIT: usize = 316;
 const REASON_LIMIT: usize = 1024;
 

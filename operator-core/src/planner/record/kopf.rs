@@ -15,7 +15,7 @@ use crate::{
     planner::{
         Agenda, Handler, HandlerKind, Matcher, Planner, Reason,
         memory::{Hold, Lane},
-        writes::OutboxWrite,
+        write::OutboxWrite,
     },
 };
 

@@ -24,6 +24,7 @@ use serde_json::Value;
 
 use super::{
     HandlerIndex, Matcher, Planner, Write, conditions::Derivation, due::DueHandlers, memory::Lane,
+    write::OutboxWrite,
 };
 use crate::{
     json::{
@@ -32,14 +33,6 @@ use crate::{
     },
     time::Time,
 };
-
-/// The next write of what handlers have returned, and of the SDK's conditions.
-pub(super) enum OutboxWrite {
-    Now(Write),
-    /// It changes only the SDK's conditions, and can wait until no handler can start.
-    IfIdle(Write),
-    None,
-}
 
 impl Planner<'_> {
     /// `due` is the evaluation of the present state, if there is one.

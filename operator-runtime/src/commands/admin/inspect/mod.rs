@@ -11,6 +11,7 @@
 mod adoptions;
 mod children;
 mod events;
+mod handler;
 mod object;
 mod symptoms;
 mod text;

@@ -12,12 +12,12 @@ use std::sync::Arc;
 use operator_core::{
     object::Object,
     planner::{HandlerStatus, Lifecycle, Memory, Planner, Reason, Rules, Severity, State},
-    time::Time,
 };
 use serde::{Deserialize, Serialize};
 
 use super::{
     events::{Event, Events},
+    handler::InspectedHandler,
     symptoms::{self, Symptom},
 };
 use crate::{
@@ -39,22 +39,6 @@ pub(super) struct InspectedObject {
     pub(super) in_trouble: bool,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct InspectedHandler {
-    /// The handler's key.
-    pub(super) handler: String,
-    pub(super) state: State,
-    /// How many attempts have failed since the handler began its present work.
-    pub(super) failures: u32,
-    pub(super) last_error: Option<String>,
-    /// When the next attempt is due, as a timestamp for the JSON.
-    pub(super) next_try: Option<String>,
-    /// The same time, from which the table shows how long the wait is.
-    #[serde(skip)]
-    pub(super) next_try_at: Option<Time>,
-}
-
 impl InspectedObject {
     pub(super) fn add_symptoms(&mut self, symptoms: impl IntoIterator<Item = Symptom>) {
         for symptom in symptoms {
@@ -66,18 +50,6 @@ impl InspectedObject {
     /// Whether there is nothing to do for the object, and nothing to say about it.
     pub(super) fn is_at_rest(&self) -> bool {
         self.notes.is_empty() && self.handlers.iter().all(InspectedHandler::is_at_rest)
-    }
-}
-
-impl InspectedHandler {
-    /// Whether the handler has no work that the command knows of, and no error.
-    pub(super) fn is_at_rest(&self) -> bool {
-        matches!(self.state, State::Unmatched | State::Idle | State::Done | State::Unrecorded)
-            && self.last_error.is_none()
-    }
-
-    fn is_failing(&self) -> bool {
-        matches!(self.state, State::Retrying | State::Parked)
     }
 }
 

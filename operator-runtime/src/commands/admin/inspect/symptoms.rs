@@ -13,7 +13,7 @@ use operator_core::{
     time::{Time, rounded},
 };
 
-use super::{events::Event, object::InspectedHandler};
+use super::{events::Event, handler::InspectedHandler};
 
 /// A deletion that has taken this long counts as stuck. By then, the operator has cancelled any
 /// call that held the deletion up.

@@ -7,10 +7,7 @@
 use operator_core::{planner::State, time::rounded};
 use serde_json::{Value, json};
 
-use super::{
-    Inspection, MAX_SHOWN,
-    object::{InspectedHandler, InspectedObject},
-};
+use super::{Inspection, MAX_SHOWN, handler::InspectedHandler, object::InspectedObject};
 use crate::{clock, commands::admin::table};
 
 const HEADER: [&str; 7] =
