@@ -8,7 +8,7 @@
 //! ```
 //!
 //! - `results` has, for each reconciler or timer, the fields of the status that it owns.
-//!   A map or a list with an empty field set is atomic: see [`mark_shared`].
+//!   A map or a list with an empty field set is atomic: see `mark_shared`.
 //! - `record` names the field manager that wrote the record, if that was not this operator.
 //!
 //! The member is absent if it would be empty. `ObjectMeta` has no such field, so it is ignored when
