@@ -183,7 +183,8 @@ impl Rollout {
 #[derive(PartialEq)]
 enum Election {
     Leader,
-    /// While two processes overlap, each of them handles each change.
+    /// While two processes overlap, each of them handles each change. One that finds the other's
+    /// unfinished attempt in the record may even handle that change twice.
     Off,
 }
 
@@ -208,7 +209,6 @@ async fn roll_out_and_back(election: Election) {
     for program in [&first, &next, &rolled_back] {
         let calls = calls_of(program);
         assert_says!(calls.join("\n"), "create", "update", "delete");
-        assert_eq!(calls.len(), BTreeSet::from_iter(&calls).len(), "a repeat in {calls:#?}");
         all_calls.extend(calls);
     }
     all_calls.sort();
