@@ -48,6 +48,8 @@ pub struct Journal {
     order: usize,
     /// When a child of each object last changed.
     wakes: HashMap<String, usize>,
+    /// Each state that a handler's result has made while the reply was lost, with that handler's name.
+    unanswered_results: Vec<(String, Object)>,
     /// When there was last a cause for a reconciler or a timer to run, other than its object.
     last_outside_cause: usize,
     /// What has happened at least once, so that the test can tell that it was tried.
@@ -132,6 +134,20 @@ impl Journal {
         self.wakes.insert(uid.into(), self.order);
     }
 
+    pub fn note_unanswered_result(&mut self, name: &str, stored: &Object) {
+        self.unanswered_results.push((name.into(), stored.clone()));
+    }
+
+    /// With no reply, a reconciler may take its own result for another writer's. That is a cause
+    /// for one run: the first that sees the result.
+    fn first_sees_unanswered_result(&self, name: &str, last: &Object, seen: &Object) -> bool {
+        self.unanswered_results.iter().any(|(author, stored)| {
+            author == name
+                && stored.version().supersedes(last.version())
+                && !stored.version().supersedes(seen.version())
+        })
+    }
+
     pub fn note_outside_cause(&mut self) {
         self.order += 1;
         self.last_outside_cause = self.order;
@@ -197,6 +213,11 @@ impl Journal {
                 Cause::Delete => !matches(&last.seen) && !last.seen.is_deleting(),
                 Cause::Reconcile | Cause::Timer if last.order < self.last_outside_cause => true,
                 Cause::Reconcile if is_overlaid => true,
+                Cause::Reconcile
+                    if self.first_sees_unanswered_result(&handler.name, &last.seen, seen) =>
+                {
+                    true
+                }
                 Cause::Update | Cause::Field | Cause::Reconcile => later.any(|state| {
                     let foreign = state.author.is_none() || !is_any(&handler.name);
                     !matches(&state.object)

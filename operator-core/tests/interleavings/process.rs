@@ -327,7 +327,14 @@ impl World {
             if let (Some(before), Ok(after)) = (&before, &reply) {
                 self.journal.written(&self.rules, object, before, after);
             }
-            if self.unlucky(12) { Err(unavailable()) } else { reply }
+            if self.unlucky(12) {
+                if let (Ok(after), Some(owner)) = (&reply, &write.owner) {
+                    self.journal.note_unanswered_result(owner, after);
+                }
+                Err(unavailable())
+            } else {
+                reply
+            }
         };
         self.trace(format_args!(
             "reply: {:?}",
