@@ -40,6 +40,13 @@ async fn stepwise(widget: &Widget, edit: Edit, steps: Steps) -> Result<()> {
     Ok(())
 }
 
+#[on::create(labels = "by=slow", condition = "Ready")]
+async fn slowly(widget: &Widget, edit: Edit, journal: Journal) {
+    journal.note("slowly");
+    journal.until_set("go on").await;
+    edit.label("mode", &widget.spec.mode);
+}
+
 async fn create(harness: &Harness, by: &str, mode: &str) {
     harness.create("w", json!({"metadata": {"labels": {"by": by}}, "spec": {"mode": mode}})).await;
 }
@@ -110,4 +117,17 @@ async fn an_edit_that_is_rejected_at_a_step_fails_the_attempt_too() {
     create(&harness, "step", INVALID).await;
     assert_has_failed(&harness).await;
     assert_an_edit_mends_it(&harness).await;
+}
+
+#[tokio::test]
+async fn a_users_edit_during_the_call_runs_a_create_handler_again() {
+    let harness = harness!();
+    let _running = harness.start_operator().await;
+    create(&harness, "slow", INVALID).await;
+    harness.journal().until("slowly").await;
+    harness.set_spec("w", json!({"mode": "valid"})).await;
+    harness.journal().set("go on");
+    let is_ready = |widget: &Value| condition(widget, "Ready")["status"] == "True";
+    let widget = harness.widgets().until("w", is_ready).await.unwrap();
+    assert_eq!(widget["metadata"]["labels"]["mode"], "valid");
 }

@@ -24,7 +24,7 @@ use crate::{
     brake::Brake,
     json::patch,
     object::Object,
-    planner::{HandlerIndex, Write},
+    planner::{HandlerIndex, Run, Write},
     resource::Version,
     status::{StatusPatch, Target},
     time::Time,
@@ -187,6 +187,12 @@ impl Outbox {
         if let Some(delivery) = edits.find(|delivery| delivery.author == author) {
             delivery.success = success;
         }
+    }
+
+    /// The attempts that fail if their queued edits are rejected.
+    pub(crate) fn revocable_runs(&mut self) -> impl Iterator<Item = &mut Run> {
+        let edits = self.busy.if_any().into_iter().flat_map(|busy| &mut busy.edits);
+        edits.filter_map(|delivery| Some(&mut delivery.success.as_mut()?.run))
     }
 
     pub(crate) fn shelved(&self, key: &str, is_owned: bool) -> Option<&Shelved> {

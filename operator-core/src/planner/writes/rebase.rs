@@ -6,7 +6,7 @@
 use crate::{
     json::{digest::Digest, patch},
     object::Object,
-    planner::{Handler, HandlerIndex, HandlerKind, Memory, Rules, Write},
+    planner::{Cause, Handler, HandlerIndex, HandlerKind, Memory, Rules, Write},
     stored::record::{Entries, Record},
 };
 
@@ -31,6 +31,13 @@ impl<'a> Rebase<'a> {
         for moved in self.moved(memory) {
             self.advance(&moved, memory.handlers.entries_for(moved.handler));
             memory.activity.rebase_call(moved.index, moved.was, moved.is, self.after);
+        }
+        // If a create handler's edit is rejected later, only a user's edit may run it again.
+        for run in memory.outbox.revocable_runs().filter(|run| run.cause == Cause::Create) {
+            let handler = &self.rules.handlers[run.handler];
+            if run.input == self.rules.input(handler, self.before) {
+                run.input = self.rules.input(handler, self.after);
+            }
         }
     }
 

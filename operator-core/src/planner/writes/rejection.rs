@@ -63,9 +63,8 @@ impl Planner<'_> {
         let Success { mut run, seen, entry } = success;
         let handler = &self.rules.handlers[run.handler];
         // The handler's own result may have changed its input, and that must not start it again.
-        if run.cause == Cause::Create {
-            run.input = self.rules.input(handler, self.object);
-        } else if run.cause != Cause::Timer {
+        // A create handler has no baseline, so `Rebase` has moved the input of its `Success`.
+        if !matches!(run.cause, Cause::Create | Cause::Timer) {
             let handled = self.memory.handlers.get(handler).and_then(|entry| entry.digest);
             run.input = handled.unwrap_or(run.input);
         }
