@@ -47,6 +47,15 @@ async fn slowly(widget: &Widget, edit: Edit, journal: Journal) {
     edit.label("mode", &widget.spec.mode);
 }
 
+#[on::reconcile(labels = "by=slow-reconcile", condition = "Ready", backoff = "1h")]
+async fn relabel(widget: &Widget, edit: Edit, journal: Journal) {
+    journal.note(format!("relabel {}", widget.spec.mode));
+    if widget.spec.mode != INVALID {
+        journal.until_set("go on").await;
+    }
+    edit.label("mode", &widget.spec.mode);
+}
+
 async fn create(harness: &Harness, by: &str, mode: &str) {
     harness.create("w", json!({"metadata": {"labels": {"by": by}}, "spec": {"mode": mode}})).await;
 }
@@ -130,4 +139,25 @@ async fn a_users_edit_during_the_call_runs_a_create_handler_again() {
     let is_ready = |widget: &Value| condition(widget, "Ready")["status"] == "True";
     let widget = harness.widgets().until("w", is_ready).await.unwrap();
     assert_eq!(widget["metadata"]["labels"]["mode"], "valid");
+}
+
+#[tokio::test]
+async fn the_rejection_of_an_earlier_attempts_edit_does_not_fail_the_next_attempt() {
+    let harness = harness!();
+    let _running = harness.start_operator().await;
+    let outage = Fault::reply(503, "")
+        .on(|request| request.method == "PATCH" && !request.uri.contains("/status"));
+    let outage = harness.inject_checked(outage);
+    create(&harness, "slow-reconcile", INVALID).await;
+    until("the edit to fail", async || (outage.hits() > 0).then_some(())).await.unwrap();
+    harness.set_spec("w", json!({"mode": "valid"})).await;
+    harness.journal().until("relabel valid").await;
+    drop(outage);
+    let is_dropped = async || harness.log().contains("the server rejected an edit").then_some(());
+    until("the rejection", is_dropped).await.unwrap();
+
+    harness.journal().set("go on");
+    let is_ready = |widget: &Value| condition(widget, "Ready")["status"] == "True";
+    let is_labelled = |widget: &Value| widget["metadata"]["labels"]["mode"] == "valid";
+    harness.widgets().until("w", |widget| is_ready(widget) && is_labelled(widget)).await.unwrap();
 }

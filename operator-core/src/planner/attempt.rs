@@ -108,7 +108,7 @@ impl Planner<'_> {
     pub(super) fn on_run_began(&mut self, run: &Run) {
         let handler = &self.rules.handlers[run.handler];
         self.begin(handler, run.began);
-        self.memory.outbox.set_success(run.handler, None);
+        self.memory.outbox.begin_attempt(run.handler);
         let entry = self.memory.handlers.entry(handler);
         let retry_at = entry.open.as_ref().and_then(|open| open.next.or(open.poll));
         let was_scheduled = entry.wake.or(retry_at).is_some();

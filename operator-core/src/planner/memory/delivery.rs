@@ -86,6 +86,8 @@ pub(crate) struct EditDelivery {
     pub(crate) conditions: Vec<StatusPatch>,
     /// The handler's last attempt, if that has succeeded and fails should these changes be rejected.
     pub(crate) success: Option<Box<Success>>,
+    /// The handler has begun another attempt, which has added nothing to these changes.
+    pub(crate) is_of_an_earlier_attempt: bool,
 }
 
 /// What it takes to count an attempt as failed after it has been counted as a success.
@@ -100,7 +102,13 @@ pub(crate) struct Success {
 
 impl EditDelivery {
     pub(crate) fn new(author: HandlerIndex) -> Self {
-        Self { author, patches: Vec::new(), conditions: Vec::new(), success: None }
+        Self {
+            author,
+            patches: Vec::new(),
+            conditions: Vec::new(),
+            success: None,
+            is_of_an_earlier_attempt: false,
+        }
     }
 
     pub(crate) fn add(&mut self, edit: Value) {
@@ -120,6 +128,7 @@ impl EditDelivery {
             self.add(edit);
         }
         self.conditions = later.conditions;
+        self.is_of_an_earlier_attempt = false;
     }
 }
 

@@ -189,6 +189,15 @@ impl Outbox {
         }
     }
 
+    /// The handler's queued edit can fail neither its last attempt nor the one that begins now.
+    pub(crate) fn begin_attempt(&mut self, author: HandlerIndex) {
+        let mut edits = self.busy.if_any().into_iter().flat_map(|busy| &mut busy.edits);
+        if let Some(delivery) = edits.find(|delivery| delivery.author == author) {
+            delivery.success = None;
+            delivery.is_of_an_earlier_attempt = true;
+        }
+    }
+
     /// The attempts that fail if their queued edits are rejected.
     pub(crate) fn revocable_runs(&mut self) -> impl Iterator<Item = &mut Run> {
         let edits = self.busy.if_any().into_iter().flat_map(|busy| &mut busy.edits);

@@ -46,14 +46,16 @@ impl Planner<'_> {
 
     pub(super) fn on_edit_rejected(&mut self, author: HandlerIndex, failure: &Failure) {
         let why = format!("the server rejected an edit: {failure}");
-        let success = self.memory.outbox.take_edit(author).and_then(|delivery| delivery.success);
-        if let Some(success) = success
+        let delivery = self.memory.outbox.take_edit(author);
+        let is_of_an_earlier_attempt =
+            delivery.as_ref().is_some_and(|it| it.is_of_an_earlier_attempt);
+        if let Some(success) = delivery.and_then(|delivery| delivery.success)
             && !self.lifecycle.is_deleted()
         {
             return self.revoke(*success, &why);
         }
         self.notify_once(Reason::ResultRejected, Some(author), format!("{why}; it is dropped"));
-        if self.memory.activity.is_running(author) {
+        if self.memory.activity.is_running(author) && !is_of_an_earlier_attempt {
             self.memory.outbox.note_lost_edit(author, why, true);
         }
     }
