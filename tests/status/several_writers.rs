@@ -352,6 +352,17 @@ mod atomic_map {
     }
 
     #[tokio::test]
+    async fn what_create_has_put_into_it_stays_after_a_lost_reply() {
+        let scene = scene(harness!()).await;
+        scene.say(json!({"create": {"slots": {"id": 7}}})).await;
+        let lost_reply = Fault::cut(0).on(|request| request.uri.contains("/status")).times(1);
+        let _lost_reply = scene.harness.inject_checked(lost_reply);
+        scene.say(json!({"reconcile": {"slots": {"a": 1}}})).await;
+        let status = scene.say(json!({"reconcile": {"slots": {"b": 1}}})).await;
+        assert_eq!(status["slots"], json!({"id": 7, "b": 1}));
+    }
+
+    #[tokio::test]
     async fn a_map_that_others_have_filled_is_not_taken_for_one() {
         let scene = scene(harness!()).await;
         scene.say(json!({"create": {}, "reconcile": {"guests": {}}})).await;

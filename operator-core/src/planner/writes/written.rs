@@ -52,6 +52,7 @@ impl Planner<'_> {
                 let after = before.patched(&write.change);
                 Rebase { rules: self.rules, write: &write, before: &before, after: &after }
                     .apply(self.memory);
+                self.update_kept_fields(&write, &before);
             }
         }
     }
@@ -66,11 +67,8 @@ impl Planner<'_> {
         if write.changes_status() {
             self.end_back_off(Lane::Status);
         }
+        self.update_kept_fields(write, before);
         if let Some(sent) = &write.status {
-            if let Some(name) = &write.owner {
-                self.release_changed_fields(&sent.change);
-                self.keep_rest_of_atomic_maps(name, &sent.change, before);
-            }
             self.on_status_stored(sent, write.owner.is_some(), before, after, is_as_sent);
         }
         if let Some(wanted) = &write.conditions {
@@ -87,6 +85,13 @@ impl Planner<'_> {
             if matches!(self.rules.handlers[author].kind, HandlerKind::Event) {
                 self.memory.outbox.note_event_write(author, after.version());
             }
+        }
+    }
+
+    fn update_kept_fields(&mut self, write: &Write, before: &Object) {
+        if let (Some(sent), Some(name)) = (&write.status, &write.owner) {
+            self.release_changed_fields(&sent.change);
+            self.keep_rest_of_atomic_maps(name, &sent.change, before);
         }
     }
 
