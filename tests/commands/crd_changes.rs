@@ -433,6 +433,74 @@ mod after_the_rename {
     }
 }
 
+mod results_that_wait_under_an_alias {
+    use k8s_openapi::api::core::v1::Secret;
+
+    use super::*;
+    use crate::status::unstored::refuse_status;
+
+    #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    #[kube(group = "aliases.example.com", version = "v1", kind = "Pump", namespaced)]
+    #[kube(status = "PumpStatus")]
+    pub struct PumpSpec {
+        serial: Option<String>,
+        port: u32,
+    }
+
+    #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    pub struct PumpStatus {
+        #[serde(alias = "id")]
+        serial: String,
+        #[schemars(range(max = 9))]
+        port: Option<u32>,
+    }
+
+    #[on::update]
+    async fn refit(pump: &Pump, secrets: Refs<Secret>) -> Result<PumpStatus> {
+        let serial = match pump.spec.serial.clone() {
+            Some(serial) => serial,
+            None => {
+                let secret = secrets.require("serial").await?;
+                String::from_utf8(secret.data.clone().unwrap()["serial"].0.clone())?
+            }
+        };
+        Ok(PumpStatus { serial, port: Some(pump.spec.port) })
+    }
+
+    #[tokio::test]
+    async fn yield_to_newer_ones_and_keep_their_secrets() {
+        let harness = harness!();
+        let _running = harness.run(harness.operator().crd::<Pump>().install_crds()).await;
+        let pumps = harness.at("/apis/aliases.example.com/v1/namespaces/NS/pumps");
+        let pump = json!({
+            "apiVersion": "aliases.example.com/v1",
+            "kind": "Pump",
+            "metadata": {"name": "a"},
+            "spec": {"port": 0},
+        });
+        pumps.create(pump).await.unwrap();
+        pumps.patch("a/status", json!({"status": {"id": "x"}})).await.unwrap();
+        harness.settle().await.unwrap();
+        let edit = async |spec: Value| {
+            pumps.patch("a", json!({"spec": spec})).await.unwrap();
+            harness.advance(Duration::from_secs(600)).await.unwrap();
+            pumps.get("a").await.unwrap().unwrap()
+        };
+
+        assert_eq!(edit(json!({"serial": "a", "port": 10})).await["status"]["port"], Value::Null);
+        let pump = edit(json!({"serial": "c", "port": 1})).await;
+        assert_eq!(pump["status"], json!({"id": "c", "port": 1}));
+
+        let secret = json!({"metadata": {"name": "serial"}, "stringData": {"serial": "hush-hush"}});
+        harness.at("/api/v1/namespaces/NS/secrets").create(secret).await.unwrap();
+        let _refusal = harness.inject_checked(refuse_status(503));
+        pumps.patch("a", json!({"spec": {"serial": null, "port": 2}})).await.unwrap();
+        let pump = pumps.until("a", |pump| record(pump)["results"].is_object()).await.unwrap();
+        assert_eq!(record(&pump)["results"], json!({"refit/update": {"port": 2}}));
+        harness.at(CRDS).delete("pumps.aliases.example.com").await.unwrap();
+    }
+}
+
 mod with_one_name_of_two {
     use super::{after_the_rename::Tank, *};
 

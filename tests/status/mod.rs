@@ -12,5 +12,5 @@ mod readiness;
 mod results;
 mod schemas;
 mod several_writers;
-mod unstored;
+pub(crate) mod unstored;
 mod writes;

@@ -24,7 +24,7 @@ fn assert_never_ready_without_the_id(states: &[Value]) {
 }
 
 /// Answers each write of a status with `code`, and lets every other request pass.
-pub(super) fn refuse_status(code: u16) -> Fault {
+pub(crate) fn refuse_status(code: u16) -> Fault {
     let (reason, message) = match code {
         403 => ("Forbidden", r#"User "operator" cannot patch resource "widgets/status""#),
         _ => ("ServiceUnavailable", "the server is currently unable to handle the request"),

@@ -57,7 +57,12 @@ impl<'a> Stored<'a> {
             }
             Value::Object(_) => {
                 let fields = patch::members(returned).map(|(name, field)| {
-                    let name = self.name_of(name);
+                    // An edit that has both names moves the field on purpose.
+                    let mut name_in_status = self.name_of(name);
+                    if returned.get(&name_in_status).is_some() {
+                        name_in_status.clone_from(name);
+                    }
+                    let name = name_in_status;
                     let field = self.member(&name).rename(field);
                     (name, field)
                 });
@@ -145,6 +150,12 @@ mod tests {
             applied(StatusPatch::Own(result), json!({"f:net": {"f:ip": {}, "f:ports": {}}})),
             json!({"net": {"id": "x", "ip": "new"}})
         );
+    }
+
+    #[test]
+    fn an_edit_with_both_names_moves_the_field() {
+        let edit = StatusPatch::Merge(json!({"net": null, "network": {"id": "y"}}), Vec::new());
+        assert_eq!(applied(edit, Value::Null), json!({"network": {"id": "y"}}));
     }
 
     #[test]

@@ -163,7 +163,8 @@ pub(crate) struct Shelved {
     pub(crate) key: Arc<str>,
     pub(crate) author: Option<HandlerIndex>,
     pub(crate) is_owned: bool,
-    /// A merge patch for the status, without the conditions.
+    /// A merge patch for the status, without the conditions. It is what was sent, so a renamed field
+    /// has its stored name, and not the name that the handler has returned.
     pub(crate) status: Value,
     pub(crate) conditions: Vec<StatusPatch>,
     pub(crate) secret_members: Vec<String>,
@@ -216,6 +217,7 @@ impl Shelved {
     /// Takes out whatever the newer `changes` contradict.
     pub(super) fn yield_to(&mut self, changes: &[StatusPatch], target: &Target<'_>) {
         for change in changes {
+            let change = change.with_names_of(target.stored.unwrap_or(&Value::Null), target.schema);
             change.remove_contradicted_from(&mut self.status, target);
             self.conditions.retain(|earlier| !change.supersedes(earlier));
         }

@@ -22,6 +22,7 @@ use crate::{
         memory::{Lane, StatusDelivery},
         run::{STEP_LIMIT, STEPS_LIMIT},
     },
+    schema::main_name,
     status::{self, CONDITIONS, StatusPatch},
     stored::record::{self, Found, RECORD_LIMIT, Record},
 };
@@ -146,8 +147,10 @@ impl Planner<'_> {
                 value = status::conditions_set_by(patches, self.object.generation());
             }
             let size = size_in_record(&member, &value);
-            let is_secret = secret_members.contains(&member)
-                || self.rules.secrecy.touches(&["status", &member]);
+            let schema = self.rules.status_schema.as_ref().unwrap_or(&Value::Null);
+            let is_secret =
+                secret_members.iter().any(|secret| secret == main_name(schema, &member))
+                    || self.rules.secrecy.touches(&["status", &member]);
             let fits = size <= STEP_LIMIT && results.bytes + size <= STEPS_LIMIT;
             if fits && !is_secret && json::is_safe_in_a_record(&value.to_string()) {
                 results.bytes += size;
