@@ -230,6 +230,11 @@ async fn a_field_that_only_v2_has_survives_the_way_back_to_storing_v1() {
     v1.patch("a", json!({"spec": {"note": "edited"}})).await.unwrap();
     assert_eq!(spec().await, json!({"length": 3, "color": "red", "note": "edited"}));
 
+    let mut copy = v1.get("a").await.unwrap().unwrap();
+    copy["metadata"] = json!({"name": "copy", "annotations": copy["metadata"]["annotations"]});
+    v1.create(copy).await.unwrap();
+    assert_eq!(v2.get("copy").await.unwrap().unwrap()["spec"]["color"], "red");
+
     painted["spec"] = json!({"length": 3, "color": "blue"});
     v2.patch("a", json!({"spec": {"color": "blue"}})).await.unwrap();
     v2.apply(painted.clone()).await.unwrap();

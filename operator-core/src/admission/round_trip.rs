@@ -32,7 +32,7 @@ const LARGEST_NOTE: usize = 64 * 1024;
 #[derive(Serialize, Deserialize)]
 struct Note {
     v: u8,
-    /// A copy of an object has its annotations, and must not get its status.
+    /// A copy of an object has its annotations. It gets the spec from them, but not the status.
     uid: Value,
     /// By the `apiVersion` that the object has come from.
     versions: BTreeMap<String, Kept>,
@@ -85,13 +85,16 @@ pub struct RoundTrip<'a> {
 
 impl RoundTrip<'_> {
     /// Gives `converted` what has been kept of its version, and a note of what it lacks of
-    /// `original`. After an error, `converted` is complete, but its note has only the aliases.
+    /// `original`. After an error, `converted` is complete, but its note is not.
     pub fn complete(&self, original: &Value, converted: &mut Value) -> Result<(), TooLarge> {
         let key = format!("conversion.{}/record", self.operator.as_str());
         let mut note = Note::read(original, &key);
         let mut original = original.clone();
         let aliases = use_main_names(&mut original, self.source_schema);
-        let spec = self.returned_spec.map(|returned| lost_fields(&original["spec"], returned));
+        let spec_schema = field_schema(self.source_schema, "spec");
+        let spec = self
+            .returned_spec
+            .map(|returned| lost_fields(&original["spec"], returned, spec_schema));
         let status = self.missing_members(&original, converted);
         let mut kept = Kept { aliases, spec: spec.unwrap_or_default(), status };
 
@@ -101,9 +104,14 @@ impl RoundTrip<'_> {
 
         let source = api_version(&original);
         let mut result = Ok(());
-        if json!(kept).to_string().len() > LARGEST_NOTE {
-            kept = Kept { aliases: kept.aliases, ..Kept::default() };
+        let is_too_large = |kept: &Kept| json!(kept).to_string().len() > LARGEST_NOTE;
+        if is_too_large(&kept) {
             result = Err(TooLarge(source.clone()));
+            // The user has a manifest with the spec, but nobody else may know an id in the status.
+            kept.spec.clear();
+            if is_too_large(&kept) {
+                kept.status.clear();
+            }
         }
         note.versions.insert(source, kept);
         note.write(converted, &key);
@@ -143,14 +151,20 @@ impl RoundTrip<'_> {
 }
 
 impl Note {
-    /// An empty note if the object has none of its own.
+    /// An empty note if the object has none.
     fn read(object: &Value, key: &str) -> Self {
         let uid = object["metadata"]["uid"].clone();
         let text = object["metadata"]["annotations"][key].as_str().unwrap_or_default();
-        match serde_json::from_str::<Self>(text) {
-            Ok(note) if note.uid == uid => note,
-            _ => Self { v: 1, uid, versions: BTreeMap::new() },
+        let Ok(mut note) = serde_json::from_str::<Self>(text) else {
+            return Self { v: 1, uid, versions: BTreeMap::new() };
+        };
+        if note.uid != uid {
+            note.uid = uid;
+            for kept in note.versions.values_mut() {
+                kept.status.clear();
+            }
         }
+        note
     }
 
     /// An empty note is removed.
@@ -250,7 +264,7 @@ mod tests {
     }
 
     #[test]
-    fn a_copy_gets_nothing_from_the_note() {
+    fn a_copy_gets_no_status_from_the_note() {
         let mut copy = convert(&in_v2(), "v1");
         copy["metadata"]["uid"] = "another".into();
         assert_eq!(convert(&copy, "v2")["status"], json!({"disk": {"a": 1}}));

@@ -20,28 +20,40 @@ pub(super) struct LostField {
     returned: Value,
 }
 
-/// The fields of `spec` that `returned`, the same spec after a round trip, has lost.
-pub(super) fn lost_fields(spec: &Value, returned: &Value) -> Vec<LostField> {
-    let mut lost = Vec::new();
-    compare(&without_nulls(spec), &without_nulls(returned), &mut Vec::new(), &mut lost);
-    lost
+/// The fields of `spec` that `returned`, the same spec after a round trip, has lost. `schema` is the
+/// spec's.
+pub(super) fn lost_fields(spec: &Value, returned: &Value, schema: &Value) -> Vec<LostField> {
+    let mut search = Search::default();
+    search.compare(&without_nulls(spec), &without_nulls(returned), schema);
+    search.lost
 }
 
-fn compare(value: &Value, returned: &Value, path: &mut Vec<String>, lost: &mut Vec<LostField>) {
-    if contains(returned, value) {
-        return;
-    }
-    // A map that has gained a key may be an enum that has come back as another variant. The fields
-    // of two variants must not be mixed, so such a map counts as one value.
-    let has_gained_a_key = patch::members(returned).any(|(key, _)| value.get(key).is_none());
-    if !value.is_object() || !returned.is_object() || has_gained_a_key {
-        let (value, returned) = (value.clone(), returned.clone());
-        return lost.push(LostField { path: path.clone(), value, returned });
-    }
-    for (key, field) in patch::members(value) {
-        path.push(key.clone());
-        compare(field, &returned[key], path, lost);
-        path.pop();
+#[derive(Default)]
+struct Search {
+    /// The keys that lead to the value that is being compared.
+    path: Vec<String>,
+    lost: Vec<LostField>,
+}
+
+impl Search {
+    fn compare(&mut self, value: &Value, returned: &Value, schema: &Value) {
+        if contains(returned, value) {
+            return;
+        }
+        // An enum that has gained a key has come back as another variant. The fields of two
+        // variants must not be mixed, so it counts as one value.
+        let is_enum = ["oneOf", "anyOf", "not"].iter().any(|keyword| schema.get(keyword).is_some());
+        let has_gained_a_key = patch::members(returned).any(|(key, _)| value.get(key).is_none());
+        if !value.is_object() || !returned.is_object() || (is_enum && has_gained_a_key) {
+            let (value, returned) = (value.clone(), returned.clone());
+            return self.lost.push(LostField { path: self.path.clone(), value, returned });
+        }
+        for (key, field) in patch::members(value) {
+            let schema = schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);
+            self.path.push(key.clone());
+            self.compare(field, &returned[key], schema);
+            self.path.pop();
+        }
     }
 }
 
@@ -80,6 +92,24 @@ impl LostField {
         }
         if patch::same(&without_nulls(field), &self.returned) {
             *field = self.value;
+        } else if let Value::Array(items) = field {
+            restore_items(items, patch::items(&self.value), patch::items(&self.returned));
+        }
+    }
+}
+
+/// For a list that has been edited: each item that is still as it was `returned` gets its value.
+fn restore_items(items: &mut [Value], values: &[Value], returned: &[Value]) {
+    // If the functions add or drop items, nothing tells which value an item had.
+    if values.len() != returned.len() {
+        return;
+    }
+    let mut unused: Vec<_> = values.iter().zip(returned).collect();
+    for item in items {
+        let present = without_nulls(item);
+        let position = unused.iter().position(|(_, returned)| patch::same(returned, &present));
+        if let Some(position) = position {
+            *item = unused.remove(position).0.clone();
         }
     }
 }
@@ -92,7 +122,8 @@ mod tests {
 
     /// `spec` came back as `returned` when it was converted, and as `later` after an edit.
     fn restored(spec: Value, returned: Value, mut later: Value) -> Value {
-        for field in lost_fields(&spec, &returned) {
+        let schema = json!({"properties": {"in": {"oneOf": []}}});
+        for field in lost_fields(&spec, &returned, &schema) {
             field.restore(&mut later);
         }
         later
@@ -111,6 +142,25 @@ mod tests {
     }
 
     #[test]
+    fn a_field_comes_back_beside_one_that_the_functions_fill_in() {
+        let (spec, returned) = (json!({"mm": 3, "color": "red"}), json!({"mm": 3, "coats": 1}));
+        assert_eq!(
+            restored(spec, returned, json!({"mm": 4, "coats": 1})),
+            json!({"mm": 4, "color": "red", "coats": 1})
+        );
+    }
+
+    #[test]
+    fn the_untouched_items_of_an_edited_list_come_back() {
+        let spec = json!({"ports": [{"n": 1, "tls": true}, {"n": 2, "tls": false}]});
+        let returned = json!({"ports": [{"n": 1}, {"n": 2}]});
+        assert_eq!(
+            restored(spec, returned, json!({"ports": [{"n": 3}, {"n": 2}]})),
+            json!({"ports": [{"n": 3}, {"n": 2, "tls": false}]})
+        );
+    }
+
+    #[test]
     fn a_rounded_value_comes_back_unless_it_was_edited() {
         let restored = |later| restored(json!({"mm": 1234}), json!({"mm": 1000}), later);
         assert_eq!(restored(json!({"mm": 1000})), json!({"mm": 1234}));
@@ -126,6 +176,6 @@ mod tests {
     #[test]
     fn a_default_that_the_type_adds_is_no_loss() {
         let returned = json!({"ports": [{"n": 1, "tls": false}], "paused": false});
-        assert_eq!(lost_fields(&json!({"ports": [{"n": 1}]}), &returned), []);
+        assert_eq!(lost_fields(&json!({"ports": [{"n": 1}]}), &returned, &Value::Null), []);
     }
 }

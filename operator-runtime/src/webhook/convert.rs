@@ -138,7 +138,17 @@ async fn convert(
     };
     let mut returned_spec = None;
     if let Some(mut way_back) = Route::find(env, registry, kind.as_str(), desired, from) {
-        returned_spec = way_back.spec_of(&converted).await;
+        // While the operator starts, the client must try again rather than lose a field.
+        way_back.check_ready()?;
+        match way_back.spec_of(&converted).await {
+            Ok(spec) => returned_spec = Some(spec),
+            // What server-side apply has pruned is never stored.
+            Err(_) if lacks_required_fields(original, route.source_schema) => {}
+            Err(why) => span(&object, no_handler).in_scope(|| {
+                let why = one_line(&why);
+                tracing::warn!("cannot convert the object back, so it may lose fields: {why}");
+            }),
+        }
     }
     route.carry_over_status(original, &mut converted);
     if let Err(too_large) =
@@ -206,13 +216,18 @@ impl<'a> Route<'a> {
         Ok(object.value().clone())
     }
 
-    /// The spec that the route makes of `object`. `None` if a function refuses the object.
-    async fn spec_of(&mut self, object: &Value) -> Option<Value> {
+    fn check_ready(&self) -> Result<(), String> {
+        let mut functions = self.steps.iter().map(|index| &self.registry.webhooks[*index]);
+        functions.try_for_each(|function| check_ready(self.env, self.registry, function))
+    }
+
+    /// The spec that the route makes of `object`.
+    async fn spec_of(&mut self, object: &Value) -> Result<Value, String> {
         let mut converted = match self.run_with_placeholders(object).await {
             Some(converted) => converted,
-            None => self.run(object.clone()).await.ok()?,
+            None => self.run(object.clone()).await?,
         };
-        Some(converted.get_mut("spec")?.take())
+        Ok(converted.get_mut("spec").map(Value::take).unwrap_or_default())
     }
 
     /// Calls one conversion function.
