@@ -8,7 +8,7 @@ use operator_core::{
     name::OperatorName,
     object::{
         Object,
-        kopf::{Kopf, Marks},
+        kopf::{Kopf, KopfKeys},
     },
     planner::{Event, Handler, HandlerKind, Outcome, Previous, Rules, Severity, Step},
     redact::Secrecy,
@@ -25,7 +25,10 @@ fn rules(operator: &str, names: Kopf, creates: &[&str]) -> Rules {
         Handler::new("delete_fn", HandlerKind::Delete { optional: false, unmatched: false }, None),
     ]);
     let operator = OperatorName::new(operator).unwrap();
-    Rules { kopf: Some(Marks::new(&names, &operator).unwrap()), ..Rules::new(operator, handlers) }
+    Rules {
+        kopf: Some(KopfKeys::new(&names, &operator).unwrap()),
+        ..Rules::new(operator, handlers)
+    }
 }
 
 /// The handlers that ran and the warnings, the object at rest, and the finalizers after each write.

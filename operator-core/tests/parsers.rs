@@ -13,7 +13,7 @@ use operator_core::{
     name::OperatorName,
     object::{
         Object,
-        kopf::{Kopf, Marks},
+        kopf::{Kopf, KopfKeys},
     },
     planner::{Handler, HandlerKind, Rules, Step},
     stored::record::{Found, Record},
@@ -146,7 +146,7 @@ fn kopfs_annotations_are_adopted_with_a_readable_record_or_hold_the_object() {
     let handlers =
         ["create_fn", "second"].map(|name| Handler::new(name, HandlerKind::Create, None));
     let rules = &Rules {
-        kopf: Marks::new(&Kopf::default(), &operator).ok(),
+        kopf: KopfKeys::new(&Kopf::default(), &operator).ok(),
         ..Rules::new(operator, handlers.into())
     };
     let samples = [

@@ -23,7 +23,7 @@ use crate::{
     name::OperatorName,
     object::{
         Object,
-        kopf::{self, Marks},
+        kopf::{self, KopfKeys},
         user_content::to_value,
     },
     planner::{Expect, Filter},
@@ -89,13 +89,13 @@ pub fn only_bookkeeping(
     old: &Object,
     new: &Object,
     operator: &OperatorName,
-    kopf: Option<&Marks>,
+    kopf: Option<&KopfKeys>,
 ) -> bool {
     if foreign_finalizers(old, operator, kopf) != foreign_finalizers(new, operator, kopf) {
         return false;
     }
     let mut annotations = match kopf {
-        Some(marks) => marks.removals(old),
+        Some(keys) => keys.removals(old),
         None => Map::new(),
     };
     annotations.insert(operator.record().into(), Value::Null);
@@ -114,11 +114,11 @@ pub fn only_bookkeeping(
 fn foreign_finalizers<'a>(
     object: &'a Object,
     operator: &OperatorName,
-    kopf: Option<&Marks>,
+    kopf: Option<&KopfKeys>,
 ) -> Vec<&'a str> {
     let mut foreign = Vec::new();
     for finalizer in object.finalizers() {
-        let is_kopfs = kopf.is_some_and(|marks| marks.is_finalizer(finalizer));
+        let is_kopfs = kopf.is_some_and(|keys| keys.is_finalizer(finalizer));
         if finalizer != operator.finalizer() && !is_kopfs {
             foreign.push(finalizer);
         }

@@ -8,7 +8,7 @@ use super::Timer;
 use crate::{
     json::{digest::DigestKey, patch},
     name::OperatorName,
-    object::{Object, kopf::Marks},
+    object::{Object, kopf::KopfKeys},
     redact::Secrecy,
     stored::record::{Entries, Entry, Selectors, split_field},
     syntax::{field_selector::FieldSelector, path::FieldPath, schedule::Rate, selector::Selector},
@@ -349,8 +349,8 @@ pub struct Rules {
     pub key: DigestKey,
     /// The fields that are secret.
     pub secrecy: Secrecy,
-    /// The marks of the kopf operator to take over from, if that was asked for.
-    pub kopf: Option<Marks>,
+    /// The keys of the kopf operator to take over from, if that was asked for.
+    pub kopf: Option<KopfKeys>,
     /// The API version in which the handlers see objects.
     pub version: Option<Arc<str>>,
     /// The CRD stores another version than that, so the handlers are likely to move.

@@ -6,7 +6,7 @@
 use operator_core::{
     json::digest::DigestKey,
     name::OperatorName,
-    object::kopf::Marks,
+    object::kopf::KopfKeys,
     planner::{Handler, Rules},
     resource::{ResourceId, rbac::BuiltIn},
     syntax::nearest::nearest,
@@ -43,7 +43,7 @@ impl Registry {
 
         let mut watches = Watches::read_by(config, &functions)?;
         let kopf = match &config.kopf {
-            Some(names) => Some(Marks::new(names, &name).map_err(Error::Setup)?),
+            Some(names) => Some(KopfKeys::new(names, &name).map_err(Error::Setup)?),
             None => None,
         };
         let mut process = Vec::new();

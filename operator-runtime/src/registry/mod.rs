@@ -32,7 +32,7 @@ mod stale_crds;
 mod views;
 
 use operator_core::{
-    name::OperatorName, object::kopf::Marks, planner::HandlerIndex, resource::ResourceId,
+    name::OperatorName, object::kopf::KopfKeys, planner::HandlerIndex, resource::ResourceId,
 };
 
 #[cfg(feature = "webhooks")]
@@ -63,7 +63,7 @@ pub(crate) struct Registry {
     pub(crate) kstatus: KstatusKinds,
     /// The annotations and the finalizer of the kopf operator that `adopt_kopf` takes over from.
     #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
-    pub(crate) kopf: Option<Marks>,
+    pub(crate) kopf: Option<KopfKeys>,
 }
 
 /// One watch of a resource, and the user's functions that the watch feeds. A resource that is only

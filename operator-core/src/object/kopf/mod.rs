@@ -2,7 +2,7 @@
 //!
 //! When an operator is rewritten from kopf to this SDK, its objects already exist. To carry on
 //! where kopf stopped, and not run the create handlers again, the new operator reads kopf's
-//! *marks* and then replaces them with its own. The marks are a finalizer and these annotations:
+//! *keys* and then replaces them with its own. The keys are a finalizer and these annotations:
 //!
 //! | Annotation | Meaning |
 //! |---|---|
@@ -11,9 +11,8 @@
 //! | `<prefix>/kopf-managed` | The *marker*, which says that the prefix is an operator's |
 //! | `<prefix>/touch-dummy` | Written only to cause a watch event |
 //!
-//! Several kopf operators can share an object, each with its own prefix. [`Marks`] finds the marks
-//! of one kopf operator, and never mistakes a user's annotation or another operator's for such a
-//! mark.
+//! Several kopf operators can share an object, each with its own prefix. [`KopfKeys`] finds the keys
+//! of one kopf operator, and never mistakes a user's annotation or another operator's for one.
 
 mod annotation;
 mod names;
@@ -40,7 +39,7 @@ const DEFAULT_FINALIZER: &str = "kopf.zalando.org/KopfFinalizerMarker";
 
 /// Finds the annotations and the finalizer of the one kopf operator that is being replaced.
 #[derive(Clone, Debug)]
-pub struct Marks {
+pub struct KopfKeys {
     /// The prefix of its progress annotations.
     prefix: String,
     /// The prefix of its diff-base annotation, which is usually the same as `prefix`.
@@ -55,7 +54,7 @@ pub struct Marks {
     operator: OperatorName,
 }
 
-impl Marks {
+impl KopfKeys {
     /// Fills in kopf's defaults, and checks that kopf could have used these names.
     pub fn new(names: &Kopf, operator: &OperatorName) -> Result<Self, String> {
         let prefix = names.prefix.as_deref().unwrap_or(DEFAULT_PREFIX);
@@ -91,7 +90,7 @@ impl Marks {
         self.finalizer.as_deref() == Some(finalizer)
     }
 
-    /// Whether the object has any of these marks, so that there is something to take over.
+    /// Whether the object has any of these keys, so that there is something to take over.
     pub(crate) fn are_on(&self, object: &Object) -> bool {
         self.annotations_on(object).next().is_some()
             || object.finalizers().any(|finalizer| self.is_finalizer(finalizer))

@@ -2,7 +2,8 @@
 //! framework, and an operator that replaces a kopf operator carries on from the state that kopf has
 //! left in each object's annotations.
 //!
-//! The names are checked, and kopf's defaults are filled in, by `Marks::new`.
+//! `KopfKeys`, which finds kopf's annotations and finalizer on an object, checks these names and
+//! fills in kopf's defaults.
 
 /// The names under which a kopf operator stores its state on objects. The default is for an
 /// operator that did not change kopf's settings.

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Marks,
+    KopfKeys,
     annotation::{
         Annotation, DEFAULT_PREFIX, DIFF_BASE, MARKER, annotations, has_marker, name_suffix,
         progress_name,
@@ -81,7 +81,7 @@ impl KopfState {
     }
 }
 
-impl Marks {
+impl KopfKeys {
     /// Reads the kopf operator's state; `None` if it left none on this object. An error says what
     /// cannot be read, but never quotes it, since the object may be a Secret.
     pub(crate) fn read(&self, object: &Object) -> Result<Option<KopfState>, String> {

@@ -31,7 +31,7 @@ impl Planner<'_> {
     pub(crate) fn owns_finalizer(&self, finalizer: &str) -> bool {
         // An object that is being deleted cannot gain a finalizer, so there kopf's counts as ours.
         let is_kopfs = self.object.is_deleting()
-            && self.kopf_marks().is_some_and(|marks| marks.is_finalizer(finalizer));
+            && self.kopf_keys().is_some_and(|marks| marks.is_finalizer(finalizer));
         finalizer == self.rules.operator.finalizer() || is_kopfs || self.inherits(finalizer)
     }
 

@@ -10,7 +10,7 @@ use crate::{
     json,
     object::{
         Object,
-        kopf::{KopfProgress, KopfState, Marks},
+        kopf::{KopfKeys, KopfProgress, KopfState},
     },
     planner::{
         Agenda, Handler, HandlerKind, Matcher, Planner, Reason,
@@ -35,17 +35,17 @@ fn kopf_ids(handler: &Handler) -> impl Iterator<Item = String> {
 impl<'p> Planner<'p> {
     /// The names of kopf's annotations and finalizer, if the object is one to take over from kopf.
     /// kopf operators share their default names, so the names alone do not tell.
-    pub(crate) fn kopf_marks(&self) -> Option<&'p Marks> {
-        let marks = self.rules.kopf.as_ref()?;
-        if self.rules.takes_over(self.object) { Some(marks) } else { None }
+    pub(crate) fn kopf_keys(&self) -> Option<&'p KopfKeys> {
+        let keys = self.rules.kopf.as_ref()?;
+        if self.rules.takes_over(self.object) { Some(keys) } else { None }
     }
 
     /// What there is to do for the adoption; `None` if the object can be handled as usual.
     pub(crate) fn adopt_from_kopf(&mut self, matcher: &mut dyn Matcher) -> Option<Agenda> {
-        let marks = self.kopf_marks()?;
+        let keys = self.kopf_keys()?;
         // Once there is a record, the record says how far the handlers are.
         let has_record = self.memory.handlers.is_record_needed();
-        let kopf_state = if has_record { Ok(None) } else { marks.read(self.object) };
+        let kopf_state = if has_record { Ok(None) } else { keys.read(self.object) };
         if self.lifecycle.is_deleted() {
             // Unreadable state is ignored, since a hold would block the deletion for ever.
             if let Ok(Some(kopf_state)) = &kopf_state {
@@ -56,9 +56,9 @@ impl<'p> Planner<'p> {
         if self.memory.finalizer.is_adopted() {
             self.memory.notices.resolve(Reason::Adopted);
             // To remove them again would make a running kopf operator rerun its create handlers.
-            if marks.are_on(self.object) {
+            if keys.are_on(self.object) {
                 let message =
-                    "kopf's marks have come back, and are left there; stop the kopf operator";
+                    "kopf's keys have come back, and are left there; stop the kopf operator";
                 self.notify_once(Reason::KopfStillRunning, None, message.into());
             }
             return None;
@@ -75,11 +75,11 @@ impl<'p> Planner<'p> {
             }
         };
         self.memory.notices.clear_hold(Hold::KopfStateUnreadable);
-        if kopf_state.is_none() && !marks.are_on(self.object) {
+        if kopf_state.is_none() && !keys.are_on(self.object) {
             self.memory.notices.resolve(Reason::Adopted);
             return None;
         }
-        self.take_over(marks, kopf_state.as_ref(), matcher)
+        self.take_over(keys, kopf_state.as_ref(), matcher)
     }
 
     /// No handler starts, but what an `on::event` handler has returned is still written.
@@ -96,24 +96,24 @@ impl<'p> Planner<'p> {
     /// Until the write has been stored, kopf's state is read and converted again in each pass.
     fn take_over(
         &mut self,
-        marks: &Marks,
+        keys: &KopfKeys,
         kopf_state: Option<&KopfState>,
         matcher: &mut dyn Matcher,
     ) -> Option<Agenda> {
         let had_record = self.memory.handlers.is_record_needed();
-        let taken_over = marks.taken_over(self.object);
+        let taken_over = keys.taken_over(self.object);
         if let Some(kopf_state) = kopf_state {
             self.inherit(kopf_state, &taken_over);
         }
         self.memory.finalizer.claim();
         let needs_finalizer = self.for_state(&taken_over).evaluate(matcher).finalizer == Some(true);
-        let had_finalizer = self.object.finalizers().any(|finalizer| marks.is_finalizer(finalizer));
+        let had_finalizer = self.object.finalizers().any(|finalizer| keys.is_finalizer(finalizer));
         let finalizer = if had_finalizer {
             Some(needs_finalizer)
         } else {
             self.finalizer_change(Some(needs_finalizer))
         };
-        let write = self.adoption_write(marks, finalizer)?;
+        let write = self.adoption_write(keys, finalizer)?;
         if !had_record {
             self.memory.handlers.forget_need_of_record();
         }

@@ -14,7 +14,7 @@ use crate::{
     json::{self, patch},
     object::{
         Object,
-        kopf::{self, Marks},
+        kopf::{self, KopfKeys},
     },
     planner::{
         Agenda, HandlerIndex, Planner, Write,
@@ -214,15 +214,15 @@ impl Planner<'_> {
     }
 
     /// The write that stores `record` if there is one, adds or removes the finalizer, and removes
-    /// kopf's `marks`. `None` if nothing would change.
+    /// kopf's `keys`. `None` if nothing would change.
     fn record_write(
         &self,
         record: Option<&Record>,
         finalizer: Option<bool>,
-        marks: Option<&Marks>,
+        keys: Option<&KopfKeys>,
     ) -> Option<Write> {
-        let mut write = Write { change: json!({}), adopts: marks.is_some(), ..Write::default() };
-        let removals = marks.map(|marks| marks.removals(self.object)).unwrap_or_default();
+        let mut write = Write { change: json!({}), adopts: keys.is_some(), ..Write::default() };
+        let removals = keys.map(|keys| keys.removals(self.object)).unwrap_or_default();
         let mut metadata = Value::Null;
         let only_releases = finalizer == Some(false) && self.memory.outbox.has_no_room();
         if let Some(record) = record
@@ -242,7 +242,7 @@ impl Planner<'_> {
         if let Some(is_wanted) = finalizer {
             let mut finalizers: Vec<_> = self.object.finalizers().collect();
             finalizers.retain(|name| {
-                !self.owns_finalizer(name) && !marks.is_some_and(|marks| marks.is_finalizer(name))
+                !self.owns_finalizer(name) && !keys.is_some_and(|keys| keys.is_finalizer(name))
             });
             if is_wanted {
                 finalizers.push(self.rules.operator.finalizer());
@@ -254,17 +254,21 @@ impl Planner<'_> {
     }
 
     /// The write of the record as it is, and of the finalizer.
-    fn plain_record_write(&self, finalizer: Option<bool>, marks: Option<&Marks>) -> Option<Write> {
+    fn plain_record_write(
+        &self,
+        finalizer: Option<bool>,
+        keys: Option<&KopfKeys>,
+    ) -> Option<Write> {
         // The first record goes out with the finalizer. It counts as needed once it has come back.
         if self.memory.handlers.is_record_needed() || finalizer == Some(true) {
-            self.record_write(Some(&self.record_to_store()), finalizer, marks)
+            self.record_write(Some(&self.record_to_store()), finalizer, keys)
         } else {
-            self.record_write(None, finalizer, marks)
+            self.record_write(None, finalizer, keys)
         }
     }
 
-    pub(crate) fn adoption_write(&self, marks: &Marks, finalizer: Option<bool>) -> Option<Write> {
-        self.plain_record_write(finalizer, Some(marks))
+    pub(crate) fn adoption_write(&self, keys: &KopfKeys, finalizer: Option<bool>) -> Option<Write> {
+        self.plain_record_write(finalizer, Some(keys))
     }
 
     /// The write which says that `handler` is about to run; `None` if the record says so already.
