@@ -16,7 +16,7 @@ use crate::{
     store::{EntryState, Priority},
 };
 
-/// How long a drain waits for writes that have failed and are being retried.
+/// How long a drain waits for unwritten results, and for deletions that are not handled yet.
 const LAST_WRITES_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a drain checks whether the shard's objects are idle.
 const DRAIN_POLL: Duration = Duration::from_millis(25);
@@ -65,12 +65,13 @@ async fn drain_when_asked(cluster: &Cluster, lease: &Arc<HeldLease>) {
 async fn drain(cluster: &Cluster, lease: &Arc<HeldLease>) {
     lease.join_daemons().await;
     until_idle(cluster, lease, EntryState::is_running).await;
-    // A handler's result may still be unwritten, as when the write has failed and waits for its
-    // retry. An object that keeps changing may never be idle, so this wait has a time limit of its
-    // own.
+    // An object may still have work left: a handler's result whose write has failed and waits for
+    // its retry, or a deletion that is not handled yet. Wait for that work only if the object's
+    // next pass is due by `limit`. An object that keeps changing may never be idle, so the wait
+    // itself also ends at `limit`.
     let limit = clock::now() + LAST_WRITES_TIMEOUT;
     let writes_done =
-        until_idle(cluster, lease, |entry| entry.is_running() || entry.writes_before(limit));
+        until_idle(cluster, lease, |entry| entry.is_running() || entry.has_work_due_by(limit));
     let _ = timeout(LAST_WRITES_TIMEOUT, writes_done).await;
 }
 

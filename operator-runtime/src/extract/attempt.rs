@@ -148,7 +148,8 @@ impl Attempt {
         self.last_error.as_deref()
     }
 
-    /// In a `finally` function: how the change ended.
+    /// In the clean-up function that a handler names with `finally = f`: whether the handler
+    /// succeeded, failed for good, or was cut short, as by an edit. `None` in the handler itself.
     pub fn ending(&self) -> Option<Ending> {
         self.ending
     }

@@ -181,7 +181,7 @@ impl EntryState {
     /// Whether the entry has work left, and gets a pass no later than `limit`. That work is a
     /// handler's outcome that is still to be written, or a deletion that is still to be handled. A
     /// replica that is giving up its Lease waits for such entries.
-    pub(crate) fn writes_before(&self, limit: Time) -> bool {
+    pub(crate) fn has_work_due_by(&self, limit: Time) -> bool {
         let gets_pass =
             self.queue_state != QueueState::Idle || self.requeue_at.is_some_and(|at| at <= limit);
         gets_pass && (self.has_unwritten_outcome() || !self.tombstones.is_empty())
