@@ -273,6 +273,11 @@ async fn each_handler_call_reaches_a_collector_as_a_span() {
     assert_says!(received.unwrap(), "POST /v1/traces", "copy/create", "traced");
     assert!(program.exited().await.unwrap().success());
 
+    let half = "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE";
+    let program = Program::start(command.env(half, authority.path())).await;
+    assert_says!(program.complaints().concat(), "no traces are sent", "CLIENT_KEY");
+    command.env_remove(half);
+
     let program =
         Program::start(command.env("OTEL_EXPORTER_OTLP_ENDPOINT", "localhost:4318")).await;
     assert_says!(program.complaints()[0], "no traces are sent", "must begin with http://");

@@ -118,7 +118,12 @@ fn transport_to(endpoint: &Setting) -> Result<Transport, String> {
         (Some(certificate), Some(key)) => {
             Some((certificate, String::from_utf8_lossy(&key).into_owned().into()))
         }
-        _ => None,
+        (None, None) => None,
+        _ => {
+            let why = "set both OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and \
+                       OTEL_EXPORTER_OTLP_CLIENT_KEY, or neither";
+            return Err(why.into());
+        }
     };
     Transport::to_host_of(&url, authority, identity, "operator-runtime")
         .map_err(|why| format!("{variable}: {why}"))
@@ -129,7 +134,9 @@ fn read_pem_file(suffix: &str) -> Result<Option<Vec<u8>>, String> {
     let Some(Setting { variable, value: path }) = Setting::read(suffix) else {
         return Ok(None);
     };
-    pem(&variable, None, Some(&path)).map_err(|why| why.0)
+    // `pem` also takes inline data, as a kubeconfig has. These variables only name files.
+    let inline_data = None;
+    pem(&variable, inline_data, Some(&path)).map_err(|why| why.0)
 }
 
 /// The exporter's HTTP client. It runs each request on the operator's runtime, since the exporter's
