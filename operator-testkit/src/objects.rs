@@ -5,6 +5,7 @@
 
 use http::{Method, Request, header::CONTENT_TYPE};
 use kube::Client;
+use operator_core::json::to_yaml_safe;
 use serde_json::{Value, json};
 
 use crate::{Error, error::Doing, until};
@@ -136,7 +137,8 @@ impl Objects {
         content_type: &str,
         body: &Value,
     ) -> Result<Value, Error> {
-        self.request(method, suffix, content_type, body.to_string().into_bytes()).await
+        // The server reads the body of an apply as YAML.
+        self.request(method, suffix, content_type, to_yaml_safe(body)).await
     }
 
     async fn request(

@@ -1,5 +1,6 @@
 //! `operator-testkit`, as users' tests use it.
 
+mod applying;
 mod control_plane;
 mod explore;
 mod harness;

@@ -14,6 +14,7 @@ mod explore;
 mod failure;
 mod lifecycle;
 mod log;
+mod manifest;
 mod objects;
 mod runner;
 mod settle;

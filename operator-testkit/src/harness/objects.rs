@@ -12,7 +12,7 @@ use kube::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::Harness;
+use super::{Harness, manifest};
 use crate::{Error, Objects, error::Doing, until_within};
 
 /// How long `apply` waits for the API server to serve an object's kind.
@@ -41,17 +41,14 @@ impl Harness {
         Objects::new(self.client(), K::url_path(&(), namespace))
     }
 
-    /// Creates or updates each object of a YAML or JSON text, in the test's namespace.
+    /// Creates or updates each object of a YAML or JSON text, in the test's namespace. It reads the
+    /// text as kubectl does, so `0440` is octal, and a `List` stands for its items.
     ///
     /// # Errors
     /// If the text is not YAML, an object names another namespace, or the server refuses one.
     pub async fn apply(&self, yaml: &str) -> Result<(), Error> {
-        let documents: Vec<Value> = serde_saphyr::from_multiple(yaml).doing("read the YAML")?;
-        for object in documents {
-            // An empty document, as after a trailing `---`, is null.
-            if !object.is_null() {
-                self.collection_of(&object).await?.apply(object).await?;
-            }
+        for object in manifest::objects(yaml)? {
+            self.collection_of(&object).await?.apply(object).await?;
         }
         Ok(())
     }
