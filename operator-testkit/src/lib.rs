@@ -54,4 +54,4 @@ pub use process::Process;
 pub use proxy::FaultProxy;
 pub use user::User;
 pub use wait::{until, until_within};
-pub use workloads::{RunningWorkloads, Workloads};
+pub use workloads::{PodBehavior, RunningWorkloads, Workloads};

@@ -72,11 +72,16 @@ impl Objects {
         Ok(())
     }
 
-    /// Deletes `object`, or fails with a conflict if it has changed since it was read.
-    pub(crate) async fn delete_unchanged(&self, object: &Value) -> Result<Value, Error> {
+    /// Deletes `object` with these `DeleteOptions`, or fails with a conflict if it has changed since
+    /// it was read.
+    pub(crate) async fn delete_unchanged(
+        &self,
+        object: &Value,
+        mut options: Value,
+    ) -> Result<Value, Error> {
         let name = self.name_of(object)?;
         let version = &object["metadata"]["resourceVersion"];
-        let options = json!({"preconditions": {"resourceVersion": version}});
+        options["preconditions"] = json!({"resourceVersion": version});
         self.send(Method::DELETE, &format!("/{name}"), JSON, &options).await
     }
 

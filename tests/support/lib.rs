@@ -9,11 +9,13 @@ mod logs;
 mod pod;
 mod program;
 mod proxy;
+pub mod scenarios;
 mod tools;
 mod tunnel;
 mod wait;
 mod webhook;
 mod widget;
+pub mod workloads;
 
 use std::path::Path;
 pub use std::{

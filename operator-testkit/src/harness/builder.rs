@@ -3,7 +3,7 @@
 
 use std::{borrow::Borrow, sync::Arc, time::Duration};
 
-use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::core::v1::{Namespace, Pod};
 use operator_runtime::{__private::Observer, Operator};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -14,7 +14,7 @@ use super::{
     cluster::{Cluster, ClusterChoice, SharedPlane},
     log::Log,
 };
-use crate::{ControlPlane, Error, Workloads, error::Doing, plane};
+use crate::{ControlPlane, Error, PodBehavior, Workloads, error::Doing, plane, workloads::Script};
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -26,6 +26,7 @@ pub struct HarnessBuilder {
     /// The YAML texts to apply before the operator starts.
     given: Vec<String>,
     runs_workloads: bool,
+    pod_script: Option<Script>,
     patience: Option<Duration>,
     /// The settings that only [`explore`](Self::explore) reads.
     pub(super) checks: Checks,
@@ -62,6 +63,16 @@ impl HarnessBuilder {
     /// workloads.
     pub fn run_workloads(self) -> Self {
         Self { runs_workloads: true, ..self }
+    }
+
+    /// Scripts the kubelet: `behavior` says what each pod does. It implies
+    /// [`run_workloads`](Self::run_workloads).
+    ///
+    /// `behavior` is asked about each pod again and again, so a pod that was ready can begin to
+    /// crash. Pods then take time: to become ready, for `minReadySeconds`, and to go, for which a
+    /// running pod takes its whole grace period. [`Harness::advance`] makes that time pass.
+    pub fn pods(self, behavior: impl Fn(&Pod) -> PodBehavior + Send + Sync + 'static) -> Self {
+        Self { pod_script: Some(Script(Arc::new(behavior))), ..self.run_workloads() }
     }
 
     /// How long a wait lasts before it fails. The default is a minute.
@@ -105,7 +116,8 @@ impl HarnessBuilder {
         let namespace = format!("test-{:010x}", fastrand::u64(..1 << 40));
         let client = cluster.admin_client()?;
         let (proxy, login) = cluster.start_proxy(&namespace).await?;
-        let workloads = Workloads::new(client.clone(), &namespace);
+        let workloads =
+            Workloads::with_script(client.clone(), namespace.clone(), self.pod_script.clone());
         // Only a control plane of the testkit lacks nodes. The user's own cluster has no `plane`.
         let running_workloads = if self.runs_workloads && cluster.plane().is_some() {
             Some(workloads.run())

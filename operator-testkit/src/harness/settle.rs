@@ -29,24 +29,28 @@ impl Harness {
     /// Moves the operator's clock forward, and waits for the work that is then due. It first waits
     /// for the work that is due now. The clock stays ahead through restarts.
     ///
-    /// Timers, back-offs, requeues, `deadline`, `debounce` and `Stop::sleep` follow that clock.
-    /// `timeout`, `rate`, the API server and a handler's own sleeps do not. A timer that is due
-    /// many times over runs once. A daemon or a source is woken, but not waited for. A sleep that
-    /// it begins after the move is not shortened by the move.
+    /// Timers, back-offs, requeues, `deadline`, `debounce`, `Stop::sleep` and the
+    /// [workloads](crate::Workloads) follow that clock. `timeout`, `rate`, the API server and a
+    /// handler's own sleeps do not. A timer that is due many times over runs once. A daemon or a
+    /// source is woken, but not waited for. A wait that begins after the move is not shortened by
+    /// the move.
     ///
     /// # Errors
     /// As [`settle`](Self::settle), except that a handler may be failing.
     pub async fn advance(&self, by: Duration) -> Result<(), Error> {
         self.finish_due_work().await?;
         self.observer.advance(by);
+        self.workloads.advance_clock(by);
         self.finish_due_work().await
     }
 
     /// Waits for the work that is due now. A test may move the clock while the operator is stopped,
-    /// and then there is no work to wait for.
+    /// and then only the workloads have work.
     async fn finish_due_work(&self) -> Result<(), Error> {
         if self.is_running() {
             self.until_idle(WaitFor::DueWork).await?;
+        } else if self.running_workloads.is_some() {
+            self.workloads.step().await?;
         }
         Ok(())
     }
@@ -74,7 +78,7 @@ impl Harness {
 
     /// What the operator and the stand-in for the workload controllers still have to do.
     async fn pending_work(&self, wait_for: WaitFor) -> Vec<PendingWork> {
-        let workload_writes = self.workloads.writes();
+        let workload_changes = self.workloads.changes();
         let phase = self.phase();
         let pending = self.observer.pending_work(self.admin.clone(), wait_for).await;
 
@@ -93,7 +97,7 @@ impl Harness {
         if let Err(error) = self.workloads.step().await {
             return vec![PendingWork::new(format!("a workload cannot advance: {error}"))];
         }
-        if self.workloads.writes() != workload_writes {
+        if self.workloads.changes() != workload_changes {
             return vec![PendingWork::new("workloads are still changing")];
         }
         Vec::new()

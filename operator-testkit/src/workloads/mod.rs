@@ -1,52 +1,62 @@
 //! Stands in for the kubelet and the workload controllers, which a test's control plane lacks.
 //!
 //! An operator often waits for its Deployment to become ready, or for its Job to complete. With no
-//! controllers and no nodes, that would never happen. To *advance* a workload is to make the next
-//! writes that its controller would make, and a *step* advances each workload in the namespace
-//! once. A workload that is in its final state gets no write, so a test can wait for quiet.
+//! controllers and no nodes, that would never happen.
 //!
-//! `status.rs` has the final status of each kind. `stateful_set.rs` makes a StatefulSet's pods, and
-//! `claims.rs` binds volume claims.
+//! The work is done in *rounds*. A round lists the namespace into a `Snapshot`, and asks the
+//! functions in `controllers/` and `kubelet.rs` for the next writes for each object. Those functions
+//! do no I/O. A *step* is as many rounds as it takes until nothing is left to write.
+//!
+//! The SDK's own tests run one table of scenarios both here and on a real node.
 
-mod claims;
+mod behavior;
+mod clock;
+mod conditions;
+mod controllers;
+mod failures;
 mod kind;
+mod kubelet;
 mod object;
-mod stateful_set;
-mod status;
-mod writes;
+mod pod_state;
+mod revision;
+mod round;
+mod snapshot;
+mod write;
 
 use std::{
-    collections::HashMap,
-    sync::{Arc, atomic::AtomicUsize},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::Duration,
 };
 
-use k8s_openapi::api::{
-    apps::v1::{DaemonSet, Deployment, StatefulSet},
-    batch::v1::Job,
-    core::v1::{PersistentVolumeClaim, Pod},
-};
 use kube::{Client, Resource};
 use parking_lot::Mutex;
-use serde_json::Value;
 use tokio::task::JoinHandle;
 
+pub use self::behavior::PodBehavior;
+pub(crate) use self::behavior::Script;
 use self::{
+    clock::Now,
+    failures::Failures,
     kind::Kind,
-    object::{is_deleting, name},
-    status::Ending,
+    kubelet::Kubelet,
+    object::Ending,
+    round::{Focus, Outcome},
+    snapshot::Snapshot,
 };
-use crate::{Error, Objects, until};
+use crate::{Error, until};
 
 /// The bounds of the pause between two steps of [`Workloads::run`].
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// A step ends after this many rounds, even if something keeps changing the workloads.
+const MAX_ROUNDS: usize = 500;
 
-/// Plays the kubelet and the workload controllers in one namespace: Deployments, StatefulSets,
-/// DaemonSets and Pods become ready, Jobs complete, and volume claims are bound. No container runs.
-///
-/// Only a StatefulSet gets pods, and volume claims that can grow. For the other kinds, only the
-/// status is written.
+/// Plays the kubelet and the workload controllers in one namespace. Deployments, StatefulSets,
+/// DaemonSets and Jobs get their pods, revision by revision. The pods become ready or succeed, and
+/// volume claims are bound. No container runs.
 ///
 /// ```no_run
 /// # use k8s_openapi::api::{apps::v1::StatefulSet, batch::v1::Job};
@@ -63,13 +73,14 @@ pub struct Workloads(Arc<Shared>);
 struct Shared {
     client: Client,
     namespace: String,
-    /// The message of each workload that is to fail, by kind and name.
-    failures: Mutex<HashMap<(Kind, String), String>>,
-    /// Locked while workloads are advanced. Without this lock, a step that began before a call of
-    /// `fail` could make the workload ready again afterwards.
-    advancing: tokio::sync::Mutex<()>,
-    /// How many writes have been made.
-    writes: AtomicUsize,
+    is_scripted: bool,
+    failures: Mutex<Failures>,
+    /// How far the clock is ahead of the real time.
+    clock_offset: Mutex<Duration>,
+    /// Locked for a whole round. Otherwise two rounds could each make the same missing pod.
+    kubelet: tokio::sync::Mutex<Kubelet>,
+    /// How many rounds have changed something.
+    changes: AtomicUsize,
 }
 
 /// Workloads advance by themselves until this value is dropped.
@@ -85,12 +96,18 @@ impl Drop for RunningWorkloads {
 impl Workloads {
     /// For the workloads in `namespace`. Nothing happens to them until a method says so.
     pub fn new(client: Client, namespace: impl Into<String>) -> Self {
+        Self::with_script(client, namespace.into(), None)
+    }
+
+    pub(crate) fn with_script(client: Client, namespace: String, script: Option<Script>) -> Self {
         Self(Arc::new(Shared {
             client,
-            namespace: namespace.into(),
+            namespace,
+            is_scripted: script.is_some(),
             failures: Mutex::default(),
-            advancing: tokio::sync::Mutex::default(),
-            writes: AtomicUsize::new(0),
+            clock_offset: Mutex::default(),
+            kubelet: Kubelet::new(script).into(),
+            changes: AtomicUsize::new(0),
         }))
     }
 
@@ -110,58 +127,50 @@ impl Workloads {
                     true
                 }
             };
-            // Each step lists six kinds, which adds up when tests run side by side. So slow down
+            // Each round lists eight kinds, which adds up when tests run side by side. So slow down
             // while there is nothing to do.
             pause = if is_busy { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
             tokio::time::sleep(pause).await;
         }
     }
 
-    /// Advances every workload that exists now. Returns whether anything changed.
+    /// Advances every workload that exists now, as far as it can go. Returns whether anything
+    /// changed.
     ///
     /// # Errors
-    /// The first refusal from the server. The other workloads advance all the same.
+    /// A refusal from the server, such as of a pod. The other workloads advance all the same.
     pub async fn step(&self) -> Result<bool, Error> {
-        let _advancing = self.0.advancing.lock().await;
-        let writes_before = self.writes();
-        // One workload that the server refuses must not stop the others, so errors wait until the
-        // end.
-        let mut results = vec![self.delete_pods_of_deleted_sets().await];
-        for kind in Kind::ALL {
-            let workloads = self.of_kind(kind).list().await?;
-            if workloads.is_empty() {
-                continue;
+        let mut has_changed = false;
+        for _ in 0..MAX_ROUNDS {
+            let mut kubelet = self.0.kubelet.lock().await;
+            let snapshot = self.snapshot().await?;
+            let outcome = self.round(&snapshot, Focus::All, &mut kubelet).await;
+            if !outcome.has_changed {
+                return outcome.refusal.map_or(Ok(has_changed), Err);
             }
-            let pods = self.pods_for(kind).await?;
-            for workload in &workloads {
-                results.push(self.advance(kind, workload, &pods).await);
-            }
+            has_changed = true;
         }
-        for claim in self.objects::<PersistentVolumeClaim>().list().await? {
-            results.push(self.advance_claim(&claim).await);
-        }
-        for result in results {
-            result?;
-        }
-        Ok(self.writes() != writes_before)
+        Ok(true)
     }
 
-    /// Makes one workload ready, or a Job complete, as soon as it exists. It ends the effect of
-    /// [`fail`](Self::fail).
+    /// Advances one workload as soon as it exists, so that it becomes ready, or a Job completes. It
+    /// ends the effect of [`fail`](Self::fail). Scripted pods still follow their script.
     ///
     /// # Errors
     /// If `K` is no workload, the object does not appear within a minute, or it is a Job or
     /// a Pod that has failed already.
     pub async fn succeed<K: Resource<DynamicType = ()>>(&self, name: &str) -> Result<(), Error> {
-        let kind = Kind::of::<K>()?;
-        self.0.failures.lock().remove(&(kind, name.into()));
-        self.finish(kind, name).await
+        let kind = Kind::of_workload::<K>()?;
+        self.0.failures.lock().remove(kind, name);
+        self.finish(kind, name, Ending::Succeeded).await
     }
 
-    /// Makes one workload fail with `message` as soon as it exists, and at each step until
-    /// [`succeed`](Self::succeed). A Deployment exceeds its progress deadline, a Job its back-off
-    /// limit, and a Pod crashes. StatefulSets and DaemonSets have no failed state, so their pods
-    /// stay unready.
+    /// Makes one workload fail with `message` as soon as it exists. Its pods crash, a Deployment
+    /// exceeds its progress deadline, and a Job its back-off limit.
+    ///
+    /// The failure covers the workload's present pod template and any new one, until
+    /// [`succeed`](Self::succeed). Pods of its earlier templates go on running. The successor of a
+    /// Job or a Pod starts afresh.
     ///
     /// # Errors
     /// If `K` is no workload, the object does not appear within a minute, or it is a Job or
@@ -171,93 +180,79 @@ impl Workloads {
         name: &str,
         message: &str,
     ) -> Result<(), Error> {
-        let kind = Kind::of::<K>()?;
-        self.0.failures.lock().insert((kind, name.into()), message.into());
-        let result = self.finish(kind, name).await;
-        // A Job stays failed by itself, and a new Job of the same name should get a new chance.
-        if kind == Kind::Job {
-            self.0.failures.lock().remove(&(kind, name.into()));
+        let kind = Kind::of_workload::<K>()?;
+        {
+            // A round that is under way has listed the workload before this call, and so perhaps
+            // with an earlier template than the one that the test means.
+            let _between_rounds = self.0.kubelet.lock().await;
+            self.0.failures.lock().add(kind, name, message);
         }
-        result
+        self.finish(kind, name, Ending::Failed).await
     }
 
-    /// Waits for one workload to exist, and advances it until it is in its final state.
-    async fn finish(&self, kind: Kind, name: &str) -> Result<(), Error> {
-        let check = async || match self.advance_once(kind, name).await {
-            Ok(true) => Some(Ok(())),
-            Ok(false) => None,
-            Err(error) => Some(Err(error)),
-        };
+    /// Waits for one workload to exist, and advances it as far as it can go.
+    async fn finish(&self, kind: Kind, name: &str, wanted: Ending) -> Result<(), Error> {
+        let check = async || self.try_finish(kind, name, wanted).await.transpose();
         until(&format!("the {kind} {name}"), check).await?
     }
 
-    /// Advances one workload once. Returns whether the workload exists and needed no write, which
-    /// means that it was in its final state already.
-    async fn advance_once(&self, kind: Kind, name: &str) -> Result<bool, Error> {
-        let _advancing = self.0.advancing.lock().await;
-        let writes_before = self.writes();
-        let Some(workload) = self.of_kind(kind).get(name).await? else { return Ok(false) };
-        let wanted = match self.planned_failure(kind, name) {
-            Some(_) => Ending::Failed,
-            None => Ending::Succeeded,
-        };
-        if status::ending(kind, &workload).is_some_and(|ending| ending != wanted) {
-            return Err(Error::Other(format!(
-                "the {kind} {name} has ended the other way already; only a new one can differ"
-            )));
-        }
-        let pods = self.pods_for(kind).await?;
-        self.advance(kind, &workload, &pods).await?;
-        Ok(self.writes() == writes_before)
-    }
-
-    /// Makes the next writes for one workload. `pods` is the result of [`Self::pods_for`].
-    async fn advance(&self, kind: Kind, workload: &Value, pods: &[Value]) -> Result<(), Error> {
-        let failure = self.planned_failure(kind, name(workload));
-        let status = match kind {
-            Kind::StatefulSet => return self.advance_set(workload, pods).await,
-            _ if is_left_alone(kind, workload) => return Ok(()),
-            Kind::Deployment => status::deployment(workload, failure.as_deref()),
-            Kind::DaemonSet => status::daemon_set(workload, failure.as_deref()),
-            Kind::Job => status::job(workload, failure.as_deref()),
-            Kind::Pod => {
-                // A StatefulSet that is to fail keeps its pods unready.
-                let failure = failure.or_else(|| self.failure_of_owning_set(workload));
-                status::pod(workload, failure.as_deref())
+    /// `None` if the workload does not exist yet, or has not come to rest.
+    async fn try_finish(
+        &self,
+        kind: Kind,
+        name: &str,
+        wanted: Ending,
+    ) -> Result<Option<()>, Error> {
+        let mut has_ended = false;
+        for _ in 0..MAX_ROUNDS {
+            let mut kubelet = self.0.kubelet.lock().await;
+            let snapshot = self.snapshot().await?;
+            let Some(workload) = snapshot.get(kind, name) else {
+                return Ok(has_ended.then_some(()));
+            };
+            if workload.ending().is_some_and(|ending| ending != wanted) {
+                return Err(Error::Other(format!(
+                    "the {kind} {name} has ended the other way already; only a new one can differ"
+                )));
             }
-        };
-        self.set_status(&self.of_kind(kind), workload, status).await
-    }
-
-    /// The pods that are needed to advance workloads of this kind. Only StatefulSets have pods.
-    async fn pods_for(&self, kind: Kind) -> Result<Vec<Value>, Error> {
-        if kind == Kind::StatefulSet { self.objects::<Pod>().list().await } else { Ok(Vec::new()) }
-    }
-
-    /// The message that a workload is to fail with, or `None` if it is to succeed.
-    fn planned_failure(&self, kind: Kind, name: &str) -> Option<String> {
-        self.0.failures.lock().get(&(kind, name.into())).cloned()
-    }
-
-    /// The objects of type `K` in the namespace.
-    fn objects<K: Resource<DynamicType = ()>>(&self) -> Objects {
-        Objects::new(self.0.client.clone(), K::url_path(&(), Some(&self.0.namespace)))
-    }
-
-    fn of_kind(&self, kind: Kind) -> Objects {
-        match kind {
-            Kind::Deployment => self.objects::<Deployment>(),
-            Kind::StatefulSet => self.objects::<StatefulSet>(),
-            Kind::DaemonSet => self.objects::<DaemonSet>(),
-            Kind::Job => self.objects::<Job>(),
-            Kind::Pod => self.objects::<Pod>(),
+            // A Job with a TTL of zero is gone in the round after its end.
+            has_ended = workload.ending().is_some();
+            let outcome = self.round(&snapshot, Focus::One(workload), &mut kubelet).await;
+            if !outcome.has_changed {
+                return outcome.refusal.map_or(Ok(Some(())), Err);
+            }
         }
+        Ok(None)
     }
-}
 
-/// Whether the workload's status is to stay as it is: it is being deleted, is suspended, or has
-/// ended.
-fn is_left_alone(kind: Kind, workload: &Value) -> bool {
-    let is_suspended = workload["spec"]["suspend"] == true;
-    is_deleting(workload) || is_suspended || status::ending(kind, workload).is_some()
+    async fn snapshot(&self) -> Result<Snapshot, Error> {
+        let now = Now::ahead_by(*self.0.clock_offset.lock());
+        let mut snapshot = Snapshot::new(now, self.0.is_scripted);
+        snapshot.list(&self.0.client, &self.0.namespace).await?;
+        Ok(snapshot)
+    }
+
+    async fn round(&self, snapshot: &Snapshot, focus: Focus<'_>, kubelet: &mut Kubelet) -> Outcome {
+        let sequences = {
+            let mut failures = self.0.failures.lock();
+            failures.resolve(snapshot);
+            round::plan(snapshot, focus, &failures, kubelet)
+        };
+        let outcome = round::send(&self.0.client, &self.0.namespace, sequences, kubelet).await;
+        if outcome.has_changed {
+            self.0.changes.fetch_add(1, Ordering::SeqCst);
+        }
+        outcome
+    }
+
+    /// A number that grows whenever a round changes something.
+    pub(crate) fn changes(&self) -> usize {
+        self.0.changes.load(Ordering::SeqCst)
+    }
+
+    /// Moves the clock of the pods and the controllers forward.
+    pub(crate) fn advance_clock(&self, by: Duration) {
+        let mut offset = self.0.clock_offset.lock();
+        *offset = offset.saturating_add(by);
+    }
 }

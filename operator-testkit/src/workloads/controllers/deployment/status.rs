@@ -1,0 +1,83 @@
+//! The status of a Deployment.
+
+use serde_json::{Value, json};
+
+use super::{Limits, PodCounts, Rollout};
+use crate::workloads::{conditions::Conditions, object::text, revision, write::contains};
+
+const COMPLETE: &str = "NewReplicaSetAvailable";
+const UNDER_WAY: &str = "ReplicaSetUpdated";
+const TIMED_OUT: &str = "ProgressDeadlineExceeded";
+
+impl Rollout<'_> {
+    pub(super) fn status(&self, failure: Option<&str>) -> Value {
+        let mut all = PodCounts::default();
+        for set in self.sets() {
+            all.add(self.snapshot, set);
+        }
+        let updated = self.new.map_or(0, |new| PodCounts::of(self.snapshot, new).active);
+        let mut status = json!({
+            "observedGeneration": self.deployment["metadata"]["generation"],
+            "replicas": all.active,
+            "updatedReplicas": updated,
+            "readyReplicas": all.ready,
+            "availableReplicas": all.available,
+            "unavailableReplicas": all.active - all.available,
+        });
+
+        let mut conditions = Conditions::of(self.deployment, self.snapshot.now);
+        if all.available >= Limits::of(self.deployment).min_available {
+            conditions.set("Available", "True", "MinimumReplicasAvailable", "");
+        } else {
+            conditions.set("Available", "False", "MinimumReplicasUnavailable", "");
+        }
+        let progress = Progress {
+            has_only_new_pods: updated == all.active,
+            is_available: updated == self.deployment.replicas() && all.available == updated,
+            has_moved: !contains(&self.deployment["status"], &status),
+        };
+        self.set_progressing(&mut conditions, &progress, failure);
+        status["conditions"] = conditions.into_json();
+        status
+    }
+
+    fn set_progressing(
+        &self,
+        conditions: &mut Conditions,
+        progress: &Progress,
+        failure: Option<&str>,
+    ) {
+        let now = self.snapshot.now;
+        let spec = &self.deployment["spec"];
+        let before = self.deployment.condition("Progressing");
+        let name = revision::latest_name(self.deployment);
+        let rolled_out = format!("ReplicaSet {name} is rolled out");
+        // A rollout that has ended stays so, even if a pod later fails or the Deployment is scaled.
+        let had_ended = before["message"] == rolled_out;
+
+        if let Some(message) = failure {
+            conditions.set("Progressing", "False", TIMED_OUT, message);
+        } else if spec["paused"] == true {
+            if before["reason"] != TIMED_OUT {
+                conditions.set("Progressing", "Unknown", "DeploymentPaused", "");
+            }
+        } else if progress.has_only_new_pods && (progress.is_available || had_ended) {
+            conditions.set("Progressing", "True", COMPLETE, &rolled_out);
+        } else if progress.has_moved || ![UNDER_WAY, TIMED_OUT].contains(&text(&before["reason"])) {
+            let message = format!("ReplicaSet {name} is being rolled out");
+            conditions.set("Progressing", "True", UNDER_WAY, &message)["lastUpdateTime"] =
+                now.to_json();
+        } else if now.is_past_seconds(&before["lastUpdateTime"], &spec["progressDeadlineSeconds"]) {
+            let message = format!("ReplicaSet {name} has made no progress in time");
+            conditions.set("Progressing", "False", TIMED_OUT, &message);
+        }
+    }
+}
+
+struct Progress {
+    has_only_new_pods: bool,
+    /// Whether the new ReplicaSet has all the replicas, and each is available.
+    is_available: bool,
+    /// Whether a count or the generation has changed since the last status.
+    has_moved: bool,
+}

@@ -1,0 +1,248 @@
+//! Stands in for the Job controller, and for the controller that deletes a Job after its TTL.
+//!
+//! A Job is in one of these states:
+//!
+//! | State | Sign | Next |
+//! |---|---|---|
+//! | Suspended | `spec.suspend` | Its pods are deleted. |
+//! | Running | | Pods are made until enough have succeeded, or too many have failed. |
+//! | Failing | `FailureTarget` | Its pods are deleted, and then it has failed. |
+//! | Ended | `Complete` or `Failed` | It is deleted after its TTL. |
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::replica_set::MAX_NEW_PODS;
+use crate::workloads::{
+    conditions::Conditions,
+    kind::Kind,
+    object::{Ending, Object, count, text},
+    revision::new_pod,
+    snapshot::Snapshot,
+    write::Write,
+};
+
+/// The label and the annotation with the index of an `Indexed` Job's pod.
+const INDEX: &str = "batch.kubernetes.io/job-completion-index";
+
+/// A Job with its pods.
+struct Run<'a> {
+    snapshot: &'a Snapshot,
+    job: &'a Object,
+    pods: Vec<&'a Object>,
+    active: Vec<&'a Object>,
+}
+
+/// `failure` is the message with which the test wants the Job to fail.
+pub(in crate::workloads) fn sync<'a>(
+    snapshot: &'a Snapshot,
+    job: &'a Object,
+    failure: Option<&str>,
+) -> Vec<Write<'a>> {
+    if let Some(ending) = job.ending() {
+        let condition = job.condition(if ending == Ending::Failed { "Failed" } else { "Complete" });
+        let ttl = &job["spec"]["ttlSecondsAfterFinished"];
+        let has_expired = snapshot.now.is_past_seconds(&condition["lastTransitionTime"], ttl);
+        return if has_expired { vec![Write::Delete(job)] } else { Vec::new() };
+    }
+    let pods = snapshot.controlled_by(job, Kind::Pod);
+    let active = pods.iter().copied().filter(|pod| pod.is_active()).collect();
+    let run = Run { snapshot, job, pods, active };
+
+    if job.has_true_condition("FailureTarget") {
+        return run.finish_failing();
+    }
+    if let Some((reason, message)) = run.why_failed(failure) {
+        return run.begin_failing(reason, message);
+    }
+    if run.has_succeeded() {
+        return run.complete();
+    }
+    let writes = run.scale();
+    if writes.is_empty() { Write::status(job, run.status(run.conditions())) } else { writes }
+}
+
+impl<'a> Run<'a> {
+    fn is_suspended(&self) -> bool {
+        self.job["spec"]["suspend"] == true
+    }
+
+    fn ended_pods(&self, ending: Ending) -> impl Iterator<Item = &'a Object> {
+        self.pods.iter().copied().filter(move |pod| pod.ending() == Some(ending))
+    }
+
+    // A pod that has been counted stays counted after its deletion.
+
+    fn succeeded(&self) -> usize {
+        self.ended_pods(Ending::Succeeded).count().max(count(&self.job["status"]["succeeded"]))
+    }
+
+    fn failed(&self) -> usize {
+        self.ended_pods(Ending::Failed).count().max(count(&self.job["status"]["failed"]))
+    }
+
+    fn terminating(&self) -> usize {
+        self.pods.iter().filter(|pod| pod.is_deleting() && pod.ending().is_none()).count()
+    }
+
+    /// How many more pods must succeed. With no `completions`, the first success ends the Job.
+    fn remaining(&self) -> usize {
+        match &self.job["spec"]["completions"] {
+            Value::Null if self.succeeded() > 0 => self.active.len(),
+            Value::Null => usize::MAX,
+            completions => count(completions).saturating_sub(self.succeeded()),
+        }
+    }
+
+    fn has_succeeded(&self) -> bool {
+        self.remaining() == 0 && self.active.is_empty() && self.terminating() == 0
+    }
+
+    /// The reason and the message, if the Job has failed.
+    fn why_failed<'m>(&self, failure: Option<&'m str>) -> Option<(&'static str, &'m str)> {
+        let spec = &self.job["spec"];
+        // A test that asks for a failure does not wait for the retries. And a container that keeps
+        // crashing under `OnFailure` would use up any limit.
+        let limit = if failure.is_some() { 0 } else { count(&spec["backoffLimit"]) };
+        if self.failed() > limit || self.active.iter().any(|pod| pod.is_crashing()) {
+            return Some(("BackoffLimitExceeded", failure.unwrap_or("its pods keep failing")));
+        }
+        let started = &self.job["status"]["startTime"];
+        let is_overdue = self.snapshot.now.is_past_seconds(started, &spec["activeDeadlineSeconds"]);
+        if is_overdue && !self.is_suspended() {
+            return Some(("DeadlineExceeded", "it has been active for too long"));
+        }
+        None
+    }
+
+    fn begin_failing(&self, reason: &str, message: &str) -> Vec<Write<'a>> {
+        let mut conditions = self.conditions();
+        conditions.set("FailureTarget", "True", reason, message);
+        let mut status = self.status(conditions);
+        // The pods that are about to be deleted count as failed.
+        status["failed"] = (self.failed() + self.active.len()).into();
+        Write::status(self.job, status)
+    }
+
+    fn finish_failing(&self) -> Vec<Write<'a>> {
+        if !self.active.is_empty() {
+            return self.active.iter().copied().map(Write::Delete).collect();
+        }
+        let mut conditions = self.conditions();
+        if self.terminating() == 0 {
+            let target = self.job.condition("FailureTarget");
+            conditions.set("Failed", "True", text(&target["reason"]), text(&target["message"]));
+        }
+        Write::status(self.job, self.status(conditions))
+    }
+
+    /// The server accepts `Complete` only together with `SuccessCriteriaMet`.
+    fn complete(&self) -> Vec<Write<'a>> {
+        let mut conditions = self.conditions();
+        conditions.set("SuccessCriteriaMet", "True", "CompletionsReached", "");
+        conditions.set("Complete", "True", "CompletionsReached", "");
+        let mut status = self.status(conditions);
+        status["startTime"] = self.start_time();
+        status["completionTime"] = self.snapshot.now.to_json();
+        Write::status(self.job, status)
+    }
+
+    /// Makes or deletes pods, until as many are active as the Job allows.
+    fn scale(&self) -> Vec<Write<'a>> {
+        let parallelism =
+            if self.is_suspended() { 0 } else { count(&self.job["spec"]["parallelism"]) };
+        let wanted = parallelism.min(self.remaining());
+        if wanted <= self.active.len() {
+            return self.active[wanted..].iter().copied().map(Write::Delete).collect();
+        }
+        let missing = MAX_NEW_PODS.min(wanted - self.active.len());
+        let mut taken = indexes(self.ended_pods(Ending::Succeeded));
+        taken.extend(indexes(self.active.iter().copied()));
+        let free_indexes = (0..).filter(|index| !taken.contains(index));
+        free_indexes
+            .take(missing)
+            .map(|index| Write::Create(Kind::Pod, self.new_pod(index)))
+            .collect()
+    }
+
+    fn is_indexed(&self) -> bool {
+        self.job["spec"]["completionMode"] == "Indexed"
+    }
+
+    /// Only an `Indexed` Job's pod gets the `index`.
+    fn new_pod(&self, index: usize) -> Value {
+        let mut identity = json!({});
+        if self.is_indexed() {
+            let name = format!("{}-{index}", self.job.name());
+            let entry = json!({INDEX: index.to_string()});
+            identity = json!({
+                "metadata": {"generateName": format!("{name}-"), "labels": entry, "annotations": entry},
+                "spec": {"hostname": name},
+            });
+        }
+        new_pod(self.job, &self.job["spec"]["template"], identity)
+    }
+
+    /// The Job's conditions, with `Suspended` brought up to date.
+    fn conditions(&self) -> Conditions {
+        let mut conditions = Conditions::of(self.job, self.snapshot.now);
+        if self.is_suspended() {
+            conditions.set("Suspended", "True", "JobSuspended", "");
+        } else if self.job.has_true_condition("Suspended") {
+            conditions.set("Suspended", "False", "JobResumed", "");
+        }
+        conditions
+    }
+
+    fn start_time(&self) -> Value {
+        match &self.job["status"]["startTime"] {
+            Value::Null => self.snapshot.now.to_json(),
+            earlier => earlier.clone(),
+        }
+    }
+
+    fn status(&self, conditions: Conditions) -> Value {
+        // The deadline of a Job that is resumed counts from then.
+        let is_waiting = self.is_suspended() && !self.job.has_true_condition("FailureTarget");
+        json!({
+            "startTime": if is_waiting { Value::Null } else { self.start_time() },
+            "active": self.active.len(),
+            "ready": self.active.iter().filter(|pod| pod.is_ready()).count(),
+            "terminating": self.terminating(),
+            "succeeded": self.succeeded(),
+            "failed": self.failed(),
+            "completedIndexes": as_ranges(&indexes(self.ended_pods(Ending::Succeeded))),
+            "conditions": conditions.into_json(),
+        })
+    }
+}
+
+/// Empty unless the Job is `Indexed`.
+fn indexes<'a>(pods: impl Iterator<Item = &'a Object>) -> BTreeSet<usize> {
+    pods.filter_map(|pod| pod.label(INDEX).parse().ok()).collect()
+}
+
+/// As Kubernetes writes indexes, such as `0-2,4,5`.
+fn as_ranges(indexes: &BTreeSet<usize>) -> String {
+    let indexes = Vec::from_iter(indexes.iter().copied());
+    let mut parts = Vec::new();
+    for run in indexes.chunk_by(|low, high| low + 1 == *high) {
+        match run {
+            [first, _, .., last] => parts.push(format!("{first}-{last}")),
+            short => parts.extend(short.iter().map(usize::to_string)),
+        }
+    }
+    parts.join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn three_or_more_indexes_in_a_row_are_a_range() {
+        assert_eq!(as_ranges(&[0, 1, 2, 4, 5, 7].into()), "0-2,4,5,7");
+        assert_eq!(as_ranges(&[].into()), "");
+    }
+}

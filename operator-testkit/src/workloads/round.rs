@@ -1,0 +1,138 @@
+//! One round: each controller and the kubelet look at one snapshot, and their writes are sent.
+
+use futures::{StreamExt, stream};
+use kube::Client;
+
+use super::{
+    controllers::{claim, daemon_set, deployment, garbage, job, replica_set, stateful_set},
+    failures::Failures,
+    kind::Kind,
+    kubelet::Kubelet,
+    object::Object,
+    snapshot::Snapshot,
+    write::{Sent, Write},
+};
+use crate::Error;
+
+/// For how many objects the writes are sent at once.
+const CONCURRENCY: usize = 8;
+
+/// Which objects a round advances. Garbage is collected in the whole namespace either way.
+#[derive(Clone, Copy)]
+pub(super) enum Focus<'a> {
+    All,
+    /// This workload, with its pods and their claims.
+    One(&'a Object),
+}
+
+impl Focus<'_> {
+    fn includes(self, snapshot: &Snapshot, object: &Object) -> bool {
+        let Self::One(workload) = self else { return true };
+        if object.kind == Kind::PersistentVolumeClaim {
+            // A claim that is being deleted may have no pod left, and hold up the next pod.
+            return object.is_deleting()
+                || snapshot.pods_using(object).any(|pod| self.includes(snapshot, pod));
+        }
+        object.uid() == workload.uid() || snapshot.workload_of(object).uid() == workload.uid()
+    }
+}
+
+/// The writes of a round, as one sequence for each object that needs any.
+pub(super) fn plan<'a>(
+    snapshot: &'a Snapshot,
+    focus: Focus<'_>,
+    failures: &Failures,
+    kubelet: &mut Kubelet,
+) -> Vec<Vec<Write<'a>>> {
+    kubelet.forget_gone_pods(snapshot);
+    let mut sequences = Vec::new();
+    for object in Kind::ALL.into_iter().flat_map(|kind| snapshot.all(kind)) {
+        let mut writes = garbage::collect(snapshot, object);
+        if writes.is_empty() && focus.includes(snapshot, object) {
+            if object.kind == Kind::Pod && matches!(focus, Focus::One(_)) {
+                // `succeed` and `fail` overrule a status that the test has written by hand.
+                kubelet.set_reported(object, None);
+            }
+            writes = sync(snapshot, object, failures, kubelet);
+        }
+        if !writes.is_empty() {
+            sequences.push(writes);
+        }
+    }
+    sequences
+}
+
+fn sync<'a>(
+    snapshot: &'a Snapshot,
+    object: &'a Object,
+    failures: &Failures,
+    kubelet: &mut Kubelet,
+) -> Vec<Write<'a>> {
+    match object.kind {
+        Kind::Pod => {
+            Vec::from_iter(kubelet.sync(snapshot, object, failures.of_pod(snapshot, object)))
+        }
+        Kind::PersistentVolumeClaim => claim::sync(snapshot, object, kubelet),
+        _ if object.is_deleting() => Vec::new(),
+        Kind::Deployment => deployment::sync(snapshot, object, failures.of_workload(object)),
+        Kind::ReplicaSet => replica_set::sync(snapshot, object),
+        Kind::StatefulSet => stateful_set::sync(snapshot, object),
+        Kind::DaemonSet => daemon_set::sync(snapshot, object),
+        Kind::Job => job::sync(snapshot, object, failures.of_workload(object)),
+        Kind::ControllerRevision => Vec::new(),
+    }
+}
+
+/// What a round has done.
+#[derive(Default)]
+pub(super) struct Outcome {
+    /// Whether an object has changed, by this round's write or by another's.
+    pub(super) has_changed: bool,
+    /// One write that the server has refused. It holds up only the writes that follow it for the
+    /// same object.
+    pub(super) refusal: Option<Error>,
+}
+
+pub(super) async fn send(
+    client: &Client,
+    namespace: &str,
+    sequences: Vec<Vec<Write<'_>>>,
+    kubelet: &mut Kubelet,
+) -> Outcome {
+    let sending: Vec<_> =
+        sequences.into_iter().map(|writes| send_sequence(client, namespace, writes)).collect();
+    let mut sending = stream::iter(sending).buffer_unordered(CONCURRENCY);
+    let mut outcome = Outcome::default();
+    while let Some(results) = sending.next().await {
+        for (write, result) in results {
+            match (write, result) {
+                (_, Err(refusal)) => outcome.refusal = Some(refusal),
+                (_, Ok(Sent::NoEffect)) => {}
+                (Write::Report(pod, state, _), Ok(Sent::Stored)) => {
+                    kubelet.set_reported(pod, Some(state));
+                    outcome.has_changed = true;
+                }
+                (_, Ok(Sent::Stored | Sent::Outdated)) => outcome.has_changed = true,
+            }
+        }
+    }
+    outcome
+}
+
+/// Stops at the first write that does not go through, since the later ones count on it.
+async fn send_sequence<'a>(
+    client: &Client,
+    namespace: &str,
+    writes: Vec<Write<'a>>,
+) -> Vec<(Write<'a>, Result<Sent, Error>)> {
+    let mut results = Vec::new();
+    for write in writes {
+        let result = write.send(client, namespace).await;
+        let goes_on = matches!(result, Ok(Sent::Stored | Sent::NoEffect));
+        results.push((write, result));
+        if !goes_on {
+            break;
+        }
+    }
+    results
+}
