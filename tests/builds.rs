@@ -7,47 +7,14 @@ mod mistakes;
 #[path = "builds/rolling_update.rs"]
 mod rolling_update;
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
+use std::{fs, path::Path};
+
+use operator_tests::{
+    crates::{command, new_operator, profiles, run, target},
+    *,
 };
 
-use operator_tests::*;
-
 static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-
-fn command(folder: &Path, program: &str) -> Command {
-    let mut command = Command::new(program);
-    // Build scripts watch these, and cargo has set them for this test.
-    for (name, _) in std::env::vars()
-        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    {
-        command.env_remove(name);
-    }
-    command.current_dir(folder).env("CARGO_TARGET_DIR", target());
-    command
-}
-
-fn run(folder: &Path, program: &str, arguments: &[&str]) -> String {
-    let output = command(folder, program).args(arguments).output().unwrap();
-    assert!(
-        output.status.success(),
-        "{program} {arguments:?}: {}",
-        String::from_utf8_lossy(&[output.stderr, output.stdout].concat())
-    );
-    String::from_utf8(output.stdout).unwrap()
-}
-
-/// The workspace's profiles. A crate that has the same ones shares its compiled dependencies.
-fn profiles() -> &'static str {
-    let workspace = include_str!("../Cargo.toml");
-    &workspace[workspace.find("[profile.dev]").unwrap()..]
-}
-
-fn target() -> &'static Path {
-    Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()
-}
 
 /// Builds the `minimal` example as a crate of its own, and has it handle an object.
 async fn an_outside_crate_works(folder: &Path, dependency: &str) {
@@ -76,17 +43,6 @@ async fn an_outside_crate_works(folder: &Path, dependency: &str) {
     maps.until("world", |map| map["metadata"]["annotations"]["greeting"] == "Hello, world")
         .await
         .unwrap();
-}
-
-/// Runs `cargo xtask new`, and returns the crate's folder.
-fn new_operator(folder: &Path, flags: &[&str]) -> PathBuf {
-    let made = folder.join("my-operator");
-    fs::create_dir_all(folder.join(".cargo")).unwrap();
-    fs::write(folder.join(".cargo/config.toml"), profiles()).unwrap();
-    fs::create_dir(&made).unwrap();
-    let new = ["xtask", "new", "my-operator", "--path", made.to_str().unwrap()];
-    run(root(), env!("CARGO"), &[&new, flags].concat());
-    made
 }
 
 fn passed_tests(made: &Path) -> usize {
@@ -173,8 +129,8 @@ fn additions() -> Vec<(&'static str, &'static str)> {
         .collect()
 }
 
-/// No image can be built here. So this runs the Dockerfile's `sed` on a copy, with a link for the
-/// SDK's build context.
+/// Only `cargo xtask test --suite image` builds the image. This runs the Dockerfile's `sed` on a copy,
+/// with a link for the SDK's build context.
 fn the_dockerfile_finds_the_locked_dependencies(made: &Path) {
     let (dockerfile, stage) =
         (fs::read_to_string(made.join("Dockerfile")).unwrap(), tempfile::tempdir().unwrap());

@@ -46,7 +46,7 @@ struct Installation {
     folder: TempDir,
     health_port: u16,
     webhook_port: u16,
-    pod: Option<SandboxedPod>,
+    pod: Option<PodProcess>,
 }
 
 impl Installation {
@@ -80,7 +80,7 @@ impl Installation {
         let mut helm = self.helm_command(&["rollback", "op", revision]).spawn().unwrap();
         let is_new = |job: &Value| job["status"]["startTime"].is_null();
         let job = jobs.until(HOOK, is_new).await.unwrap();
-        let output = SandboxedPod::run_job(&self.harness, &job, BINARY);
+        let output = PodProcess::run_job(&self.harness, &job, BINARY);
         let status = json!({"status": final_job_status(output.status.success())});
         jobs.patch(&format!("{HOOK}/status"), status).await.unwrap();
 
@@ -136,7 +136,7 @@ impl Installation {
         self.stop_pod().await;
         let deployments = self.harness.at("/apis/apps/v1/namespaces/NS/deployments");
         let deployment = deployments.get("test-example-com").await.unwrap().unwrap();
-        let pod = SandboxedPod::start(&self.harness, &deployment, BINARY, &[]).await;
+        let pod = PodProcess::start(&self.harness, &deployment, BINARY, &[]).await;
         pod.program.until_logged("took the Lease").await;
         self.pod = Some(pod);
     }
@@ -144,7 +144,6 @@ impl Installation {
     async fn stop_pod(&mut self) {
         if let Some(pod) = self.pod.take() {
             pod.terminate().await;
-            self.harness.kubectl(&["delete", "secret", "first-token"]);
         }
     }
 

@@ -46,8 +46,9 @@ jobs:
           rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
           # For promtool, which the lint step downloads.
           sudo apt-get update
-          # The test of the generated pod runs bubblewrap, which needs user namespaces.
-          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
           # The builds need more room than the runner has free.
           sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: bash .ci/run ${{ matrix.steps }}
+      # The node needs root. It comes last, since it leaves root's files in the target folder.
+      - if: matrix.kubernetes == '1.34.3'
+        run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" bash .ci/run node

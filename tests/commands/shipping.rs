@@ -103,7 +103,7 @@ async fn a_release_goes_through_its_life(package: &str) {
     helm(&["install", "op", chart.to_str().unwrap(), "--set", &values]);
     assert_eq!(state().await, (false, json!(2)));
 
-    let pod = SandboxedPod::start(&harness, &deployment(&harness).await, BINARY, &[]).await;
+    let pod = PodProcess::start(&harness, &deployment(&harness).await, BINARY, &[]).await;
     pod.program.until_logged("took the Lease").await;
     succeed(generate("shipped", "chart", &chart, &flags).env("NEXT", "1"));
     helm(&["upgrade", "op", chart.to_str().unwrap(), "--set", &values, "--set", "replicaCount=3"]);
@@ -114,13 +114,11 @@ async fn a_release_goes_through_its_life(package: &str) {
 
     // It reads the Service's port when it starts.
     pod.terminate().await;
-    harness.kubectl(&["delete", "secret", "first-token"]);
     route(&harness, port).await;
-    let pod = SandboxedPod::start(&harness, &deployment(&harness).await, BINARY, &[]).await;
+    let pod = PodProcess::start(&harness, &deployment(&harness).await, BINARY, &[]).await;
     until_refused(&harness, "too large").await;
     it_handles(&harness, "before").await;
     assert_eq!(pod.program.complaints(), [""; 0]);
-    pod.rotate_token(&harness).await;
     it_handles(&harness, "after").await;
     pod.until_probes_pass().await;
     // Its roles go while it still runs.
@@ -212,7 +210,7 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
     let mut deployment = deployment(&harness).await;
     deployment["spec"]["template"]["spec"]["containers"][0]["env"] =
         json!([{"name": "FIXTURE", "value": RODS}]);
-    let pod = SandboxedPod::start(&harness, &deployment, BINARY, &[]).await;
+    let pod = PodProcess::start(&harness, &deployment, BINARY, &[]).await;
     let has_bundle =
         |crd: &Value| crd["spec"]["conversion"]["webhook"]["clientConfig"]["caBundle"].is_string();
     harness.at(CRDS).until("rods.rods.example.com", has_bundle).await.unwrap();
@@ -252,12 +250,11 @@ async fn a_release_without_webhooks_removes_their_configuration_though_nothing_i
         let mut deployment = deployment(&harness).await;
         deployment["spec"]["template"]["spec"]["containers"][0]["env"] =
             json!(release.variables().map(|(name, value)| json!({"name": name, "value": value})));
-        SandboxedPod::start(&harness, &deployment, BINARY, &[]).await
+        PodProcess::start(&harness, &deployment, BINARY, &[]).await
     };
     let old = deploy(BeamRelease::WITH_WEBHOOK).await;
     harness.at(VALIDATING).until(OPERATOR, Value::is_object).await.unwrap();
     old.terminate().await;
-    harness.kubectl(&["delete", "secret", "first-token"]);
 
     let new = deploy(BeamRelease::FIRST).await;
     harness.at(VALIDATING).until_gone(OPERATOR).await.unwrap();
@@ -331,7 +328,7 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
     inject(&first[0].1, 443).await;
     deployment["spec"]["template"]["spec"]["containers"][0]["env"] =
         json!([{"name": "FIXTURE", "value": "shipped"}]);
-    let pod = SandboxedPod::start(&harness, &deployment, BINARY, &first).await;
+    let pod = PodProcess::start(&harness, &deployment, BINARY, &first).await;
     pod.program.until_logged("took the Lease").await;
     pod.program.until_logged("serving webhooks").await;
     assert_eq!(kubectl(&["diff"]), "");

@@ -1,11 +1,13 @@
 //! What the end-to-end tests share.
 
 mod beams;
+pub mod crates;
 mod docs;
 mod harness;
 mod history;
 mod journal;
 mod logs;
+pub mod node;
 mod pod;
 mod program;
 mod proxy;
@@ -32,7 +34,7 @@ pub use operator_runtime::prelude::*;
 pub use operator_testkit::{
     ControlPlane, Fault, Harness, Objects, RunningOperator, until, until_within,
 };
-pub use pod::SandboxedPod;
+pub use pod::PodProcess;
 pub use program::{Program, free_address};
 pub use proxy::{FaultProxy, refuse_writes_after};
 pub use serde_json::Value;

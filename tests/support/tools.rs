@@ -8,9 +8,7 @@ pub const HELMS: [&str; 2] = ["kubernetes-helm=3.19", "kubernetes-helm=4.2"];
 /// A program of a conda-forge package, which is installed in the target folder at the first
 /// use.
 pub fn tool(package: &str, program: &str) -> PathBuf {
-    // The test binary is in `target/debug/deps`.
-    let test_binary = std::env::current_exe().unwrap();
-    let tools = test_binary.ancestors().nth(3).unwrap().join("tools");
+    let tools = xtask::cargo::target().join("tools");
     fs::create_dir_all(&tools).unwrap();
     // Other tests, also in other processes, may be installing the same package.
     let lock = fs::File::create(tools.join("lock")).unwrap();

@@ -18,10 +18,11 @@ pub fn root() -> &'static Path {
 }
 
 /// Cargo's target folder. Several settings can move that folder, so it is worked out from the path
-/// of this program, which is `TARGET/PROFILE/PROGRAM`.
+/// of this program, which is `TARGET/PROFILE/PROGRAM`, or for a test `TARGET/PROFILE/deps/TEST`.
 pub fn target() -> PathBuf {
     if let Ok(program) = env::current_exe()
-        && let Some(target) = program.ancestors().nth(2)
+        && let Some(folder) = program.parent()
+        && let Some(target) = folder.ancestors().nth(if folder.ends_with("deps") { 2 } else { 1 })
     {
         return target.to_owned();
     }

@@ -1,7 +1,8 @@
-//! What `cargo xtask` shares with the demo, the soak and the benchmark.
+//! What `cargo xtask` shares with the demo, the soak, the benchmark and the tests on the node.
 
 pub mod cargo;
 pub mod new;
+pub mod node;
 // The file is included by its path, since depending on the testkit would build the whole SDK.
 #[path = "../../operator-testkit/src/progress.rs"]
 pub mod progress;

@@ -24,7 +24,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use xtask::{
     cargo::{self, Profile},
-    exit_code, heading, new, progress, python,
+    exit_code, heading, new, node, progress, python,
 };
 
 use self::task::{Task, USAGE};
@@ -45,6 +45,8 @@ fn run(task: Task) -> Result<()> {
         Task::Demo { keep } => demo(keep),
         Task::New(options) => new::run(options),
         Task::Test { suite, arguments } => suite::run(suite, &arguments),
+        Task::Node(command) => node::enter(&node::prepare(binaries::find_or_install)?, &command),
+        Task::ServeNode(command) => node::serve(&command),
         Task::Soak(arguments) => soak(&arguments),
         Task::Bench(arguments) => bench(&arguments),
         Task::Crds { check, allow_breaking } => crds::run(check, allow_breaking),

@@ -3,10 +3,10 @@
 //! Whatever is missing is reported before the build, as one clear error and not as a hundred failed
 //! tests. Every suite builds with `--workspace`, so that all of them share one build.
 
-use std::{ffi::OsString, fs, process::Command, str::FromStr};
+use std::{env, ffi::OsString, fs, process::Command, str::FromStr};
 
 use anyhow::{Context, Result, ensure};
-use xtask::{cargo, python};
+use xtask::{cargo, node, python};
 
 use crate::{binaries, failures::run_tests};
 
@@ -22,11 +22,19 @@ pub enum Suite {
     Long,
     /// The tests that build users' crates: the template, the packages and the compile errors.
     Packaging,
+    /// The tests that run pods on a real node. They need root.
+    Node,
+    /// The test that builds the template's Dockerfile, and runs the image on the node. It is a step
+    /// of a release, and not of CI.
+    Image,
 }
 
 const END_TO_END_TARGET: &str = "behaviour";
 const LONG_TARGETS: [&str; 3] = ["scale", "life_cycle", "examples"];
 const PACKAGING_TARGET: &str = "builds";
+/// The tests, the examples and xtask each have a target of this name.
+const NODE_TARGET: &str = "node";
+const IMAGE_TARGET: &str = "image";
 
 impl FromStr for Suite {
     type Err = &'static str;
@@ -37,24 +45,50 @@ impl FromStr for Suite {
             "end-to-end" => Ok(Self::EndToEnd),
             "long" => Ok(Self::Long),
             "packaging" => Ok(Self::Packaging),
-            _ => Err("the suites are unit, end-to-end, long and packaging"),
+            "node" => Ok(Self::Node),
+            "image" => Ok(Self::Image),
+            _ => Err("the suites are unit, end-to-end, long, packaging, node and image"),
         }
     }
 }
 
 /// `arguments` go to `cargo test` as they are.
 pub fn run(suite: Option<Suite>, arguments: &[OsString]) -> Result<()> {
-    if suite != Some(Suite::Unit) {
-        prepare(arguments)?;
-    }
     match suite {
         // With no target, cargo skips those that have `test = false` in their Cargo.toml.
-        None => run_tests(cargo_test(&[]).args(arguments)),
+        None => run_with_control_plane(&[], arguments),
         Some(Suite::Unit) => run_unit_tests(arguments),
-        Some(Suite::EndToEnd) => run_tests(cargo_test(&[END_TO_END_TARGET]).args(arguments)),
-        Some(Suite::Long) => run_tests(cargo_test(&LONG_TARGETS).args(arguments)),
-        Some(Suite::Packaging) => run_tests(cargo_test(&[PACKAGING_TARGET]).args(arguments)),
+        Some(Suite::EndToEnd) => run_with_control_plane(&[END_TO_END_TARGET], arguments),
+        Some(Suite::Long) => run_with_control_plane(&LONG_TARGETS, arguments),
+        Some(Suite::Packaging) => run_with_control_plane(&[PACKAGING_TARGET], arguments),
+        Some(Suite::Node) => run_on_node(NODE_TARGET, arguments),
+        Some(Suite::Image) => run_on_node(IMAGE_TARGET, arguments),
     }
+}
+
+fn run_with_control_plane(targets: &[&str], arguments: &[OsString]) -> Result<()> {
+    prepare(arguments)?;
+    run_tests(cargo_test(targets).args(arguments))
+}
+
+/// The node has no route out, so everything is fetched and built first. Then xtask runs once more,
+/// beside the node. Beside a node that runs already, as in `cargo xtask node bash`, it uses that.
+fn run_on_node(target: &str, arguments: &[OsString]) -> Result<()> {
+    if node::is_running() {
+        return run_tests(cargo_test(&[target]).args(arguments).env("CARGO_NET_OFFLINE", "true"));
+    }
+    let path = node::prepare(binaries::find_or_install)?;
+    if target == IMAGE_TARGET {
+        node::install_buildah()?;
+    }
+    cargo::run(cargo::command().args(["fetch", "--locked"]))?;
+    cargo::run(cargo_test(&[target]).arg("--no-run"))?;
+
+    // Each of the two suites is named like its target.
+    let mut again =
+        vec![env::current_exe()?.into(), "test".into(), "--suite".into(), target.into()];
+    again.extend_from_slice(arguments);
+    node::enter(&path, &again)
 }
 
 /// Installs kopf and the control plane, and checks for the programs that only some tests need.
@@ -67,7 +101,7 @@ fn prepare(arguments: &[OsString]) -> Result<()> {
     }
     ensure!(
         binaries::on_path("micromamba").is_some(),
-        "the tests install Helm and bubblewrap with micromamba, which is not on PATH; install it, \
+        "the tests install Helm with micromamba, which is not on PATH; install it, \
          or name the tests to run, as in `cargo xtask test lifecycle`"
     );
     ensure!(
@@ -127,7 +161,9 @@ mod tests {
         for table in manifest.split("[[test]]\nname = \"").skip(1) {
             targets.insert(table.split_once('"').unwrap().0.to_owned());
         }
-        let in_suites = LONG_TARGETS.into_iter().chain([END_TO_END_TARGET, PACKAGING_TARGET]);
+        targets.extend(test_targets_in("xtask/tests").unwrap());
+        let others = [END_TO_END_TARGET, PACKAGING_TARGET, NODE_TARGET, IMAGE_TARGET];
+        let in_suites = LONG_TARGETS.into_iter().chain(others);
         assert_eq!(targets, in_suites.map(str::to_owned).collect());
     }
 

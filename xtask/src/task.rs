@@ -4,7 +4,7 @@
 use std::ffi::OsString;
 
 use lexopt::{Error, Parser, prelude::*};
-use xtask::new;
+use xtask::{new, node};
 
 use crate::suite::Suite;
 
@@ -16,9 +16,11 @@ Usage: cargo xtask <TASK>
   new NAME --path DIR [--git URL]
                      Start an operator of your own in a new or empty folder outside this clone
                      --git depends on the SDK at that URL, instead of on this clone
-  test [--suite unit|end-to-end|long|packaging] [ARGUMENTS]
+  test [--suite unit|end-to-end|long|packaging|node|image] [ARGUMENTS]
                      Install what the tests need, and run `cargo test` with the ARGUMENTS
                      Without --suite, it runs the unit tests and the end-to-end tests
+                     --node is short for --suite node: the tests that run pods, which need root
+  node COMMAND       Run a command beside a real one-node cluster, as in `node bash`; needs root
   soak --seed N      Run three replicas under random edits and faults; `soak --help` has more
   bench              Measure this SDK beside kube-rs and kopf; `bench --help` has more
   crds [--check | --allow-breaking]
@@ -29,13 +31,26 @@ Usage: cargo xtask <TASK>
   lint-python        Lint and type-check the Python operators of the tests and the benchmark";
 
 pub enum Task {
-    Demo { keep: bool },
+    Demo {
+        keep: bool,
+    },
     New(new::Options),
-    Test { suite: Option<Suite>, arguments: Vec<OsString> },
+    Test {
+        suite: Option<Suite>,
+        arguments: Vec<OsString>,
+    },
+    Node(Vec<OsString>),
+    /// The part of `Node` that runs inside the node's namespaces.
+    ServeNode(Vec<OsString>),
     Soak(Vec<OsString>),
     Bench(Vec<OsString>),
-    Crds { check: bool, allow_breaking: bool },
-    Api { check: bool },
+    Crds {
+        check: bool,
+        allow_breaking: bool,
+    },
+    Api {
+        check: bool,
+    },
     Layers,
     LintPython,
     Help,
@@ -55,6 +70,10 @@ impl Task {
             "test" => parse_test(&rest)?,
             "soak" => Self::Soak(rest),
             "bench" => Self::Bench(rest),
+            // So do these two, to the command that they are given.
+            "node" if rest.is_empty() => return Err("name a command, as in `node bash`".into()),
+            "node" if rest != ["--help"] => Self::Node(rest),
+            node::INNER_TASK => Self::ServeNode(rest),
             _ if asks_for_help || name == "help" => Self::Help,
             "new" => Self::New(parse_new(Parser::from_args(rest))?),
             "demo" => Self::Demo { keep: parse_only_flag(&rest, "--keep")? },
@@ -83,13 +102,14 @@ fn parse_only_flag(arguments: &[OsString], flag: &str) -> Result<bool, Error> {
     }
 }
 
-/// Takes a leading `--suite`. All other arguments are for `cargo test`.
+/// Takes a leading `--suite` or `--node`. All other arguments are for `cargo test`.
 fn parse_test(arguments: &[OsString]) -> Result<Task, Error> {
     let mut parser = Parser::from_args(arguments);
-    if !matches!(parser.next(), Ok(Some(Long("suite")))) {
-        return Ok(Task::Test { suite: None, arguments: arguments.to_vec() });
-    }
-    let suite = parser.value()?.parse()?;
+    let suite = match parser.next() {
+        Ok(Some(Long("suite"))) => parser.value()?.parse()?,
+        Ok(Some(Long("node"))) => Suite::Node,
+        _ => return Ok(Task::Test { suite: None, arguments: arguments.to_vec() }),
+    };
     Ok(Task::Test { suite: Some(suite), arguments: parser.raw_args()?.collect() })
 }
 
@@ -125,6 +145,7 @@ mod tests {
             ("test", None, &[][..]),
             ("test --lib -- --exact", None, &["--lib", "--", "--exact"]),
             ("test --suite unit", Some(Suite::Unit), &[]),
+            ("test --node jobs", Some(Suite::Node), &["jobs"]),
             ("test --suite=end-to-end -- timers", Some(Suite::EndToEnd), &["--", "timers"]),
         ] {
             let Ok(Task::Test { suite, arguments }) = parse(line) else { panic!("{line}") };
@@ -136,6 +157,6 @@ mod tests {
     #[test]
     fn an_unknown_suite_is_refused_with_the_names_of_the_suites() {
         let error = parse("test --suite e2e").err().unwrap().to_string();
-        assert!(error.contains("e2e") && error.contains("unit, end-to-end, long and packaging"));
+        assert!(error.contains("e2e") && error.contains("unit, end-to-end, long, packaging"));
     }
 }
