@@ -99,3 +99,19 @@ spec:
     let [ours, kubectls] = stored_by_both(&harness, WIDGETS, yaml).await;
     assert_eq!(ours[0]["spec"], kubectls[0]["spec"]);
 }
+
+#[tokio::test]
+async fn an_object_that_was_saved_from_a_cluster_is_applied_and_a_mistake_is_named() {
+    let harness = harness!();
+    let map = |metadata: &str| format!("{{apiVersion: v1, kind: ConfigMap, metadata: {metadata}}}");
+    let saved = "{name: a, namespace: '', uid: x, resourceVersion: '7', managedFields: [{}]}";
+    harness.apply(&map(saved)).await.unwrap();
+    for (yaml, says) in [
+        (format!("{}\n---\n{}", map("{name: b}"), map("{name: 123}")), "object 2 of the YAML"),
+        (map("{name: a/b}"), "\"a/b\" is not a valid name"),
+        ("tests/map.yaml".into(), "and not its path"),
+    ] {
+        assert_says!(harness.apply(&yaml).await.unwrap_err(), says);
+    }
+    assert_eq!(harness.at(CONFIG_MAPS).list().await.unwrap().len(), 1);
+}

@@ -139,3 +139,30 @@ async fn every_kind_of_workload_gets_pods() {
     assert_eq!(harness.get::<Job>("w").await.unwrap().status.unwrap().succeeded, Some(2));
     assert_eq!(names::<Pod>(&harness).await.len(), 2);
 }
+
+#[tokio::test]
+async fn a_rollout_with_no_partition_field_ends() {
+    let spec = json!({"replicas": 2, "updateStrategy": {"type": "RollingUpdate"}});
+    let harness = running("StatefulSet", spec).await;
+    edit::<StatefulSet>(&harness, with_image("app:2")).await;
+    come_to_rest(&harness).await;
+    assert_eq!(pod_states(&harness).await, ["app:2 ready"; 2]);
+}
+
+#[tokio::test]
+async fn a_workload_whose_pods_are_refused_has_a_status_and_can_be_corrected() {
+    async fn check<K: Resource<DynamicType = ()> + 'static>() {
+        let harness = harness!();
+        let class = |name: Value| json!({"template": {"spec": {"priorityClassName": name}}});
+        harness.apply(&workload(&K::kind(&()), class("absent".into())).to_string()).await.unwrap();
+        assert_says!(harness.workloads().step().await.unwrap_err(), "no PriorityClass");
+        let refused = harness.objects::<K>().get("w").await.unwrap().unwrap();
+        assert_eq!(refused["status"]["observedGeneration"], 1);
+
+        edit::<K>(&harness, class(Value::Null)).await;
+        come_to_rest(&harness).await;
+        assert_eq!(pod_states(&harness).await, ["app:1 ready"]);
+    }
+    check::<Deployment>().await;
+    check::<StatefulSet>().await;
+}

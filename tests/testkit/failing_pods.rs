@@ -62,3 +62,20 @@ async fn a_pod_that_the_test_has_made_unready_stays_so() {
     harness.workloads().succeed::<StatefulSet>("w").await.unwrap();
     assert_eq!(pod_states(&harness).await, ["app:1 ready"]);
 }
+
+#[tokio::test]
+async fn a_second_failure_does_not_heal_the_pods_of_the_first() {
+    let harness = running("StatefulSet", json!({"updateStrategy": {"type": "OnDelete"}})).await;
+    harness.workloads().fail::<StatefulSet>("w", "it exits").await.unwrap();
+    edit::<StatefulSet>(&harness, with_image("app:2")).await;
+    harness.workloads().fail::<StatefulSet>("w", "it still exits").await.unwrap();
+    assert_eq!(pod_states(&harness).await, ["app:1 unready"]);
+}
+
+#[tokio::test]
+async fn succeed_says_why_a_pod_cannot_run() {
+    let volumes = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "absent"}}]);
+    let harness = running("Deployment", json!({"template": {"spec": {"volumes": volumes}}})).await;
+    let error = harness.workloads().succeed::<Deployment>("w").await.unwrap_err();
+    assert_says!(error, "the claim absent is missing");
+}

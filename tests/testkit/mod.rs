@@ -8,5 +8,6 @@ mod failing_pods;
 mod harness;
 mod harness_client;
 mod scenarios;
+mod scripted_pods;
 mod unit_testing;
 mod workloads;

@@ -37,9 +37,10 @@ async fn play(scenario: &Scenario) -> Vec<String> {
         loop {
             harness.advance(Duration::from_secs(10)).await.unwrap();
             let later = Some(observer.state(index).await);
-            if std::mem::replace(&mut state, later) == state {
+            if later == state {
                 break;
             }
+            state = later;
         }
         states.extend(state);
     }

@@ -116,8 +116,12 @@ impl HarnessBuilder {
         let namespace = format!("test-{:010x}", fastrand::u64(..1 << 40));
         let client = cluster.admin_client()?;
         let (proxy, login) = cluster.start_proxy(&namespace).await?;
-        let workloads =
-            Workloads::with_script(client.clone(), namespace.clone(), self.pod_script.clone());
+        let workloads = Workloads::of_harness(
+            client.clone(),
+            namespace.clone(),
+            self.pod_script.clone(),
+            cluster.plane(),
+        );
         // Only a control plane of the testkit lacks nodes. The user's own cluster has no `plane`.
         let running_workloads = if self.runs_workloads && cluster.plane().is_some() {
             Some(workloads.run())

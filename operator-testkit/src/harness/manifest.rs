@@ -6,7 +6,11 @@ use crate::{Error, error::Doing};
 
 pub(super) fn objects(yaml: &str) -> Result<Vec<Value>, Error> {
     // kubectl reads YAML 1.1, in which a number with a leading zero is octal.
-    let options = serde_saphyr::options! { legacy_octal_numbers: true };
+    let options = serde_saphyr::options! {
+        legacy_octal_numbers: true,
+        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+        budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
+    };
     let documents: Vec<Value> =
         serde_saphyr::from_multiple_with_options(yaml, options).doing("read the YAML")?;
     let mut objects = Vec::new();
@@ -15,6 +19,9 @@ pub(super) fn objects(yaml: &str) -> Result<Vec<Value>, Error> {
         if !document.is_null() {
             add(&mut objects, document);
         }
+    }
+    for (index, object) in objects.iter_mut().enumerate() {
+        prepare(object).doing(format_args!("apply object {} of the YAML", index + 1))?;
     }
     Ok(objects)
 }
@@ -34,4 +41,30 @@ fn add(objects: &mut Vec<Value>, document: Value) {
         }
         add(objects, item);
     }
+}
+
+/// Checks the fields that say where the object belongs, and takes out those that a server has set.
+fn prepare(object: &mut Value) -> Result<(), String> {
+    if !object.is_object() {
+        return Err("it is no map; pass the text of a manifest, and not its path".into());
+    }
+    for field in ["apiVersion", "kind", "metadata.name"] {
+        if !object.pointer(&format!("/{}", field.replace('.', "/"))).is_some_and(Value::is_string) {
+            return Err(format!(
+                "each object needs an apiVersion, a kind and a metadata.name, and its {field} is \
+                 missing or no text; put a name such as 123 or n in quotes"
+            ));
+        }
+    }
+    let Some(metadata) = object["metadata"].as_object_mut() else { return Ok(()) };
+    let name = &metadata["name"];
+    if name.as_str().is_some_and(|name| name.is_empty() || name.contains(['/', ' ', '?', '%'])) {
+        return Err(format!("{name} is not a valid name"));
+    }
+    // As in a file that was saved from a cluster.
+    for field in ["uid", "resourceVersion", "managedFields"] {
+        metadata.remove(field);
+    }
+    metadata.retain(|field, value| field != "namespace" || value != "");
+    Ok(())
 }

@@ -42,7 +42,7 @@ impl Harness {
     }
 
     /// Creates or updates each object of a YAML or JSON text, in the test's namespace. It reads the
-    /// text as kubectl does, so `0440` is octal, and a `List` stands for its items.
+    /// values as kubectl does, so `0440` is octal, and a `List` stands for its items.
     ///
     /// # Errors
     /// If the text is not YAML, an object names another namespace, or the server refuses one.
@@ -55,10 +55,8 @@ impl Harness {
 
     /// The collection that `object` belongs in, which is found through discovery.
     async fn collection_of(&self, object: &Value) -> Result<Objects, Error> {
-        let Ok(Header { api_version, kind, metadata }) = Header::deserialize(object) else {
-            let why = "each object needs an apiVersion, a kind and a metadata.name";
-            return Err(Error::Other(why.into()));
-        };
+        let Header { api_version, kind, metadata } =
+            Header::deserialize(object).doing("read the object")?;
         if metadata.namespace.is_some_and(|named| named != self.namespace) {
             return Err(Error::Other(format!(
                 "{kind} {} names a namespace; leave that out, and it goes into the test's own",

@@ -14,8 +14,9 @@ struct Failure {
 }
 
 enum Covers {
-    /// The workload has not been seen since the call.
-    NotKnownYet,
+    /// The workload has not been seen since the call. If an earlier failure of it still lasts, this
+    /// has the revisions which that one spares.
+    NotKnownYet(Option<BTreeSet<String>>),
     /// The Job or the Pod with this UID. A successor of the same name starts afresh.
     Object(String),
     /// Each revision other than these, which the workload had left behind before the call. So its
@@ -25,7 +26,11 @@ enum Covers {
 
 impl Failures {
     pub(super) fn add(&mut self, kind: Kind, name: &str, message: &str) {
-        let failure = Failure { message: message.into(), covers: Covers::NotKnownYet };
+        let spared = match self.0.remove(&(kind, name.into())).map(|earlier| earlier.covers) {
+            Some(Covers::RevisionsBesides(spared)) => Some(spared),
+            _ => None,
+        };
+        let failure = Failure { message: message.into(), covers: Covers::NotKnownYet(spared) };
         self.0.insert((kind, name.into()), failure);
     }
 
@@ -36,12 +41,17 @@ impl Failures {
     /// Decides what each new failure covers, if its workload exists by now.
     pub(super) fn resolve(&mut self, snapshot: &Snapshot) {
         for ((kind, name), failure) in &mut self.0 {
-            if matches!(failure.covers, Covers::NotKnownYet)
+            if let Covers::NotKnownYet(spared) = &mut failure.covers
                 && let Some(workload) = snapshot.get(*kind, name)
             {
                 failure.covers = match kind {
                     Kind::Job | Kind::Pod => Covers::Object(workload.uid().into()),
-                    _ => Covers::RevisionsBesides(earlier_revisions(snapshot, workload)),
+                    _ => {
+                        let mut spared =
+                            spared.take().unwrap_or_else(|| revisions(snapshot, workload));
+                        spared.remove(&revision::latest(workload));
+                        Covers::RevisionsBesides(spared)
+                    }
                 };
             }
         }
@@ -61,7 +71,7 @@ impl Failures {
     fn of_revision(&self, workload: &Object, revision: &str) -> Option<&str> {
         let failure = self.0.get(&(workload.kind, workload.name().into()))?;
         let is_covered = match &failure.covers {
-            Covers::NotKnownYet => false,
+            Covers::NotKnownYet(_) => false,
             Covers::Object(uid) => uid == workload.uid(),
             Covers::RevisionsBesides(spared) => !spared.contains(revision),
         };
@@ -69,12 +79,10 @@ impl Failures {
     }
 }
 
-fn earlier_revisions(snapshot: &Snapshot, workload: &Object) -> BTreeSet<String> {
+fn revisions(snapshot: &Snapshot, workload: &Object) -> BTreeSet<String> {
     let kind = revision::history_kind(workload);
     let mut history = snapshot.controlled_by(workload, kind);
     // A workload that has just been replaced has yet to adopt its predecessor's history.
     history.extend(snapshot.adoptable_by(workload, kind));
-    let mut revisions: BTreeSet<_> = history.iter().map(|it| revision::of(it).to_owned()).collect();
-    revisions.remove(&revision::latest(workload));
-    revisions
+    history.iter().map(|it| revision::of(it).to_owned()).collect()
 }

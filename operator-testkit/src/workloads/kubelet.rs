@@ -82,7 +82,7 @@ impl Kubelet {
             if !has_its_volumes(snapshot, pod) {
                 return None;
             }
-            if snapshot.is_scripted {
+            if snapshot.settings.is_scripted {
                 return Some(Write::Bind(pod));
             }
         }
@@ -99,7 +99,10 @@ impl Kubelet {
                 // A Job's pod has no readiness probe as a rule, so it is ready while it works.
                 if is_meant_to_end { PodState::Ready } else { PodState::Starting }
             }
-            _ if is_meant_to_end => PodState::Succeeded,
+            PodBehavior::ReadyAfter(delay) if is_meant_to_end => {
+                PodState::Succeeded(started.checked_add(delay).unwrap_or(snapshot.now.0))
+            }
+            _ if is_meant_to_end => PodState::Succeeded(snapshot.now.0),
             _ => PodState::Ready,
         };
         self.report(snapshot, pod, state)
@@ -115,7 +118,7 @@ impl Kubelet {
         let since = *self.memory(pod).terminating_since.get_or_insert(snapshot.now.0);
         let runs = pod["status"]["phase"] == "Running" && !pod.is_crashing();
         let has_time_left = !snapshot.now.is_past(since, Duration::from_secs(seconds));
-        if snapshot.is_scripted && runs && has_time_left {
+        if snapshot.settings.is_scripted && runs && has_time_left {
             return None;
         }
         Some(Write::FinishDeletion(pod))

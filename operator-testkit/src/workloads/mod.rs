@@ -18,6 +18,7 @@ mod kind;
 mod kubelet;
 mod object;
 mod pod_state;
+mod real_cluster;
 mod revision;
 mod round;
 mod snapshot;
@@ -39,14 +40,13 @@ pub use self::behavior::PodBehavior;
 pub(crate) use self::behavior::Script;
 use self::{
     clock::Now,
-    failures::Failures,
     kind::Kind,
     kubelet::Kubelet,
-    object::Ending,
-    round::{Focus, Outcome},
-    snapshot::Snapshot,
+    object::{Ending, Object, text},
+    round::{Focus, Memory, Outcome},
+    snapshot::{Settings, Snapshot},
 };
-use crate::{Error, until};
+use crate::{ControlPlane, Error, until};
 
 /// The bounds of the pause between two steps of [`Workloads::run`].
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
@@ -73,14 +73,35 @@ pub struct Workloads(Arc<Shared>);
 struct Shared {
     client: Client,
     namespace: String,
-    is_scripted: bool,
-    failures: Mutex<Failures>,
+    settings: Settings,
+    /// The cluster is the user's own, with real controllers and nodes. Nothing is written to it.
+    is_real_cluster: bool,
     /// How far the clock is ahead of the real time.
     clock_offset: Mutex<Duration>,
     /// Locked for a whole round. Otherwise two rounds could each make the same missing pod.
-    kubelet: tokio::sync::Mutex<Kubelet>,
+    memory: tokio::sync::Mutex<Memory>,
     /// How many rounds have changed something.
     changes: AtomicUsize,
+}
+
+impl Shared {
+    fn new(client: Client, namespace: String, script: Option<Script>) -> Self {
+        let settings = Settings { is_scripted: script.is_some(), ..Settings::default() };
+        let memory = Memory {
+            kubelet: Kubelet::new(script),
+            jobs: Default::default(),
+            failures: Default::default(),
+        };
+        Self {
+            client,
+            namespace,
+            settings,
+            is_real_cluster: false,
+            clock_offset: Mutex::default(),
+            memory: memory.into(),
+            changes: AtomicUsize::new(0),
+        }
+    }
 }
 
 /// Workloads advance by themselves until this value is dropped.
@@ -96,19 +117,20 @@ impl Drop for RunningWorkloads {
 impl Workloads {
     /// For the workloads in `namespace`. Nothing happens to them until a method says so.
     pub fn new(client: Client, namespace: impl Into<String>) -> Self {
-        Self::with_script(client, namespace.into(), None)
+        Self(Arc::new(Shared::new(client, namespace.into(), None)))
     }
 
-    pub(crate) fn with_script(client: Client, namespace: String, script: Option<Script>) -> Self {
-        Self(Arc::new(Shared {
-            client,
-            namespace,
-            is_scripted: script.is_some(),
-            failures: Mutex::default(),
-            clock_offset: Mutex::default(),
-            kubelet: Kubelet::new(script).into(),
-            changes: AtomicUsize::new(0),
-        }))
+    /// `plane` is `None` for the user's own cluster.
+    pub(crate) fn of_harness(
+        client: Client,
+        namespace: String,
+        script: Option<Script>,
+        plane: Option<&ControlPlane>,
+    ) -> Self {
+        let mut shared = Shared::new(client, namespace, script);
+        shared.is_real_cluster = plane.is_none();
+        shared.settings.has_real_collector = plane.is_some_and(ControlPlane::collects_garbage);
+        Self(Arc::new(shared))
     }
 
     /// Takes a [`step`](Self::step) two to ten times a second, in a task. A step that fails is
@@ -140,11 +162,14 @@ impl Workloads {
     /// # Errors
     /// A refusal from the server, such as of a pod. The other workloads advance all the same.
     pub async fn step(&self) -> Result<bool, Error> {
+        if self.0.is_real_cluster {
+            return Ok(false);
+        }
         let mut has_changed = false;
         for _ in 0..MAX_ROUNDS {
-            let mut kubelet = self.0.kubelet.lock().await;
+            let mut memory = self.0.memory.lock().await;
             let snapshot = self.snapshot().await?;
-            let outcome = self.round(&snapshot, Focus::All, &mut kubelet).await;
+            let outcome = self.round(&snapshot, Focus::All, &mut memory).await;
             if !outcome.has_changed {
                 return outcome.refusal.map_or(Ok(has_changed), Err);
             }
@@ -158,10 +183,16 @@ impl Workloads {
     ///
     /// # Errors
     /// If `K` is no workload, the object does not appear within a minute, or it is a Job or
-    /// a Pod that has failed already.
+    /// a Pod that has failed already. Also if a pod of it cannot run, as when its claim is missing.
     pub async fn succeed<K: Resource<DynamicType = ()>>(&self, name: &str) -> Result<(), Error> {
         let kind = Kind::of_workload::<K>()?;
-        self.0.failures.lock().remove(kind, name);
+        if self.0.is_real_cluster {
+            return real_cluster::until_ready(&self.0.client, &self.0.namespace, kind, name).await;
+        }
+        let mut memory = self.0.memory.lock().await;
+        memory.failures.remove(kind, name);
+        memory.jobs.endings.remove(name);
+        drop(memory);
         self.finish(kind, name, Ending::Succeeded).await
     }
 
@@ -181,12 +212,13 @@ impl Workloads {
         message: &str,
     ) -> Result<(), Error> {
         let kind = Kind::of_workload::<K>()?;
-        {
-            // A round that is under way has listed the workload before this call, and so perhaps
-            // with an earlier template than the one that the test means.
-            let _between_rounds = self.0.kubelet.lock().await;
-            self.0.failures.lock().add(kind, name, message);
+        if self.0.is_real_cluster {
+            return Err(real_cluster::cannot_fail(kind, name));
         }
+        let mut memory = self.0.memory.lock().await;
+        memory.failures.add(kind, name, message);
+        memory.jobs.endings.remove(name);
+        drop(memory);
         self.finish(kind, name, Ending::Failed).await
     }
 
@@ -203,23 +235,30 @@ impl Workloads {
         name: &str,
         wanted: Ending,
     ) -> Result<Option<()>, Error> {
-        let mut has_ended = false;
         for _ in 0..MAX_ROUNDS {
-            let mut kubelet = self.0.kubelet.lock().await;
+            let mut memory = self.0.memory.lock().await;
             let snapshot = self.snapshot().await?;
-            let Some(workload) = snapshot.get(kind, name) else {
-                return Ok(has_ended.then_some(()));
+            let workload = snapshot.get(kind, name);
+            let ending = match workload {
+                Some(workload) => workload.ending(),
+                None if kind == Kind::Job => memory.jobs.endings.get(name).copied(),
+                None => None,
             };
-            if workload.ending().is_some_and(|ending| ending != wanted) {
+            if ending.is_some_and(|ending| ending != wanted) {
                 return Err(Error::Other(format!(
                     "the {kind} {name} has ended the other way already; only a new one can differ"
                 )));
             }
-            // A Job with a TTL of zero is gone in the round after its end.
-            has_ended = workload.ending().is_some();
-            let outcome = self.round(&snapshot, Focus::One(workload), &mut kubelet).await;
+            let Some(workload) = workload else { return Ok(ending.map(|_| ())) };
+            let outcome = self.round(&snapshot, Focus::One(workload), &mut memory).await;
             if !outcome.has_changed {
-                return outcome.refusal.map_or(Ok(Some(())), Err);
+                if let Some(refusal) = outcome.refusal {
+                    return Err(refusal);
+                }
+                if wanted == Ending::Succeeded && !self.0.settings.is_scripted {
+                    check_pods_run(&snapshot, workload)?;
+                }
+                return Ok(Some(()));
             }
         }
         Ok(None)
@@ -227,18 +266,15 @@ impl Workloads {
 
     async fn snapshot(&self) -> Result<Snapshot, Error> {
         let now = Now::ahead_by(*self.0.clock_offset.lock());
-        let mut snapshot = Snapshot::new(now, self.0.is_scripted);
+        let mut snapshot = Snapshot::new(now, self.0.settings);
         snapshot.list(&self.0.client, &self.0.namespace).await?;
         Ok(snapshot)
     }
 
-    async fn round(&self, snapshot: &Snapshot, focus: Focus<'_>, kubelet: &mut Kubelet) -> Outcome {
-        let sequences = {
-            let mut failures = self.0.failures.lock();
-            failures.resolve(snapshot);
-            round::plan(snapshot, focus, &failures, kubelet)
-        };
-        let outcome = round::send(&self.0.client, &self.0.namespace, sequences, kubelet).await;
+    async fn round(&self, snapshot: &Snapshot, focus: Focus<'_>, memory: &mut Memory) -> Outcome {
+        let sequences = round::plan(snapshot, focus, memory);
+        let Shared { client, namespace, .. } = &*self.0;
+        let outcome = round::send(client, namespace, sequences, &mut memory.kubelet).await;
         if outcome.has_changed {
             self.0.changes.fetch_add(1, Ordering::SeqCst);
         }
@@ -255,4 +291,24 @@ impl Workloads {
         let mut offset = self.0.clock_offset.lock();
         *offset = offset.saturating_add(by);
     }
+}
+
+/// Fails if a pod of the workload has come to rest without being ready.
+fn check_pods_run(snapshot: &Snapshot, workload: &Object) -> Result<(), Error> {
+    for pod in snapshot.all(Kind::Pod) {
+        let is_own =
+            pod.uid() == workload.uid() || snapshot.workload_of(pod).uid() == workload.uid();
+        if is_own && pod.is_active() && !pod.is_ready() {
+            let why = match text(&pod.condition("PodScheduled")["message"]) {
+                _ if pod.is_crashing() => "it has been made to fail; call `succeed` for that pod",
+                "" => "it has a scheduling gate, or waits for a claim",
+                message => message,
+            };
+            return Err(Error::Other(format!(
+                "the pod {} does not become ready: {why}",
+                pod.name()
+            )));
+        }
+    }
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! The states that a simulated pod can be in, and the status that reports each.
 
+use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{
@@ -17,7 +18,8 @@ pub(super) enum PodState {
     Ready,
     /// Its containers are in `CrashLoopBackOff`.
     Crashing(String),
-    Succeeded,
+    /// With the time at which its containers ended.
+    Succeeded(Timestamp),
     Failed(String),
 }
 
@@ -36,8 +38,8 @@ impl PodState {
                 let waiting = json!({"reason": "CrashLoopBackOff", "message": message});
                 ("Running", json!({"waiting": waiting}), "ContainersNotReady")
             }
-            Self::Succeeded => {
-                let terminated = json!({"exitCode": 0, "reason": "Completed"});
+            Self::Succeeded(end) => {
+                let terminated = json!({"exitCode": 0, "reason": "Completed", "finishedAt": Now(*end).to_json()});
                 ("Succeeded", json!({"terminated": terminated}), "PodCompleted")
             }
             Self::Failed(message) => {

@@ -35,7 +35,8 @@ pub(super) fn history_kind(workload: &Object) -> Kind {
 
 /// The name of the ReplicaSet or the ControllerRevision that holds a workload's present template.
 pub(super) fn latest_name(workload: &Object) -> String {
-    format!("{}-{}", workload.name(), latest(workload))
+    // A name has at most 253 characters.
+    format!("{:.242}-{}", workload.name(), latest(workload))
 }
 
 /// A pod from `template`, with `owner` as its controller, and `rest` merged into it.

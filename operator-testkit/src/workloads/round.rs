@@ -1,10 +1,14 @@
 //! One round: each controller and the kubelet look at one snapshot, and their writes are sent.
 
+use std::collections::HashSet;
+
 use futures::{StreamExt, stream};
 use kube::Client;
 
 use super::{
-    controllers::{claim, daemon_set, deployment, garbage, job, replica_set, stateful_set},
+    controllers::{
+        claim, daemon_set, deployment, garbage, job, job_tally::JobTally, replica_set, stateful_set,
+    },
     failures::Failures,
     kind::Kind,
     kubelet::Kubelet,
@@ -37,23 +41,37 @@ impl Focus<'_> {
     }
 }
 
+/// What the stand-ins remember from round to round.
+pub(super) struct Memory {
+    pub(super) kubelet: Kubelet,
+    pub(super) jobs: JobTally,
+    pub(super) failures: Failures,
+}
+
 /// The writes of a round, as one sequence for each object that needs any.
 pub(super) fn plan<'a>(
     snapshot: &'a Snapshot,
     focus: Focus<'_>,
-    failures: &Failures,
-    kubelet: &mut Kubelet,
+    memory: &mut Memory,
 ) -> Vec<Vec<Write<'a>>> {
-    kubelet.forget_gone_pods(snapshot);
+    memory.kubelet.forget_gone_pods(snapshot);
+    memory.jobs.update(snapshot);
+    memory.failures.resolve(snapshot);
     let mut sequences = Vec::new();
+    // A Job is judged only once its pods' statuses are up to date. Pods come before Jobs here.
+    let mut with_changing_pods = HashSet::new();
     for object in Kind::ALL.into_iter().flat_map(|kind| snapshot.all(kind)) {
         let mut writes = garbage::collect(snapshot, object);
-        if writes.is_empty() && focus.includes(snapshot, object) {
+        let has_to_wait = object.kind == Kind::Job && with_changing_pods.contains(object.uid());
+        if writes.is_empty() && focus.includes(snapshot, object) && !has_to_wait {
             if object.kind == Kind::Pod && matches!(focus, Focus::One(_)) {
                 // `succeed` and `fail` overrule a status that the test has written by hand.
-                kubelet.set_reported(object, None);
+                memory.kubelet.set_reported(object, None);
             }
-            writes = sync(snapshot, object, failures, kubelet);
+            writes = sync(snapshot, object, memory);
+        }
+        if matches!(writes[..], [Write::Report(..)]) {
+            with_changing_pods.insert(snapshot.workload_of(object).uid());
         }
         if !writes.is_empty() {
             sequences.push(writes);
@@ -62,12 +80,8 @@ pub(super) fn plan<'a>(
     sequences
 }
 
-fn sync<'a>(
-    snapshot: &'a Snapshot,
-    object: &'a Object,
-    failures: &Failures,
-    kubelet: &mut Kubelet,
-) -> Vec<Write<'a>> {
+fn sync<'a>(snapshot: &'a Snapshot, object: &'a Object, memory: &mut Memory) -> Vec<Write<'a>> {
+    let Memory { kubelet, jobs, failures } = memory;
     match object.kind {
         Kind::Pod => {
             Vec::from_iter(kubelet.sync(snapshot, object, failures.of_pod(snapshot, object)))
@@ -78,7 +92,7 @@ fn sync<'a>(
         Kind::ReplicaSet => replica_set::sync(snapshot, object),
         Kind::StatefulSet => stateful_set::sync(snapshot, object),
         Kind::DaemonSet => daemon_set::sync(snapshot, object),
-        Kind::Job => job::sync(snapshot, object, failures.of_workload(object)),
+        Kind::Job => job::sync(snapshot, object, jobs, failures.of_workload(object)),
         Kind::ControllerRevision => Vec::new(),
     }
 }
@@ -126,11 +140,16 @@ async fn send_sequence<'a>(
     writes: Vec<Write<'a>>,
 ) -> Vec<(Write<'a>, Result<Sent, Error>)> {
     let mut results = Vec::new();
+    let mut was_refused = false;
     for write in writes {
+        if matches!(write, Write::StatusAfterRefusal(..)) != was_refused {
+            continue;
+        }
         let result = write.send(client, namespace).await;
-        let goes_on = matches!(result, Ok(Sent::Stored | Sent::NoEffect));
+        was_refused |= result.is_err();
+        let is_outdated = matches!(result, Ok(Sent::Outdated));
         results.push((write, result));
-        if !goes_on {
+        if is_outdated {
             break;
         }
     }

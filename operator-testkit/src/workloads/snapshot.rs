@@ -28,19 +28,27 @@ pub(super) struct Snapshot {
     /// The storage classes with `volumeBindingMode: WaitForFirstConsumer`.
     late_binding_classes: BTreeSet<String>,
     pub(super) now: Now,
+    pub(super) settings: Settings,
+}
+
+/// What is the same in each round.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Settings {
     /// Whether the test scripts the pods. Only then does a pod take time to come and to go.
     pub(super) is_scripted: bool,
+    /// Whether the control plane runs the real garbage collector.
+    pub(super) has_real_collector: bool,
 }
 
 impl Snapshot {
-    pub(super) fn new(now: Now, is_scripted: bool) -> Self {
+    pub(super) fn new(now: Now, settings: Settings) -> Self {
         Self {
             objects: HashMap::new(),
             dependents: HashMap::new(),
             orphans: Vec::new(),
             late_binding_classes: BTreeSet::new(),
             now,
-            is_scripted,
+            settings,
         }
     }
 
@@ -131,7 +139,7 @@ impl Snapshot {
     pub(super) fn is_available(&self, pod: &Object, workload: &Object) -> bool {
         let seconds = &workload["spec"]["minReadySeconds"];
         let ready_since = &pod.condition("Ready")["lastTransitionTime"];
-        let has_waited = !self.is_scripted
+        let has_waited = !self.settings.is_scripted
             || seconds.is_null()
             || self.now.is_past_seconds(ready_since, seconds);
         pod.is_ready() && has_waited

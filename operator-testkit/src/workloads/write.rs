@@ -26,9 +26,12 @@ pub(super) enum Write<'a> {
     Patch(&'a Object, Value),
     /// A merge patch for the status, in which `null` removes a field.
     Status(&'a Object, Value),
+    /// The same, but sent only if the server has refused an earlier write for the object.
+    StatusAfterRefusal(&'a Object, Value),
     /// The status with which the kubelet reports a pod's new state.
     Report(&'a Object, PodState, Value),
     Delete(&'a Object),
+    DeleteInForeground(&'a Object),
     /// The kubelet's deletion of a pod whose containers have stopped.
     FinishDeletion(&'a Object),
     /// The scheduler's binding of a pod to the node.
@@ -53,6 +56,19 @@ impl<'a> Write<'a> {
             return Vec::new();
         }
         vec![Self::Status(object, status)]
+    }
+
+    /// A workload's `writes`, or its status once it needs no other write. So whoever sees a ready
+    /// workload finds its pods and claims too. A workload whose pods are refused gets its status all
+    /// the same.
+    pub(super) fn or_status(mut writes: Vec<Self>, object: &'a Object, status: Value) -> Vec<Self> {
+        if writes.is_empty() {
+            return Self::status(object, status);
+        }
+        if !contains(&object["status"], &status) {
+            writes.push(Self::StatusAfterRefusal(object, status));
+        }
+        writes
     }
 
     pub(super) fn set_owners(object: &'a Object, owners: Vec<Value>) -> Self {
@@ -88,13 +104,19 @@ impl<'a> Write<'a> {
                 let patch = only_if_unchanged(object, patch.clone());
                 objects(object.kind).patch(object.name(), patch).await
             }
-            Self::Status(object, status) | Self::Report(object, _, status) => {
+            Self::Status(object, status)
+            | Self::StatusAfterRefusal(object, status)
+            | Self::Report(object, _, status) => {
                 let patch = only_if_unchanged(object, json!({"status": status}));
                 objects(object.kind).patch(&format!("{}/status", object.name()), patch).await
             }
             Self::Delete(object) => {
                 // The default for a Job would orphan its pods.
                 let options = json!({"propagationPolicy": "Background"});
+                objects(object.kind).delete_unchanged(object, options).await
+            }
+            Self::DeleteInForeground(object) => {
+                let options = json!({"propagationPolicy": "Foreground"});
                 objects(object.kind).delete_unchanged(object, options).await
             }
             Self::FinishDeletion(pod) => {
@@ -123,7 +145,12 @@ impl<'a> Write<'a> {
 
     fn is_unchanged(&self, reply: &Value) -> bool {
         match self {
-            Self::Patch(object, _) | Self::Status(object, _) | Self::Report(object, ..) => {
+            // A patch that removes the last finalizer deletes the object, which keeps its version.
+            Self::Patch(object, _) if object.is_deleting() => false,
+            Self::Patch(object, _)
+            | Self::Status(object, _)
+            | Self::StatusAfterRefusal(object, _)
+            | Self::Report(object, ..) => {
                 reply["metadata"]["resourceVersion"] == object["metadata"]["resourceVersion"]
             }
             _ => false,

@@ -61,7 +61,7 @@ fn set_with_claims(mut spec: Value) -> Step {
 fn set_rollouts() -> Vec<Scenario> {
     let on_delete = json!({"replicas": 2, "updateStrategy": {"type": "OnDelete"}});
     let parallel = json!({"replicas": 2, "podManagementPolicy": "Parallel"});
-    let no_partition = json!({"replicas": 2, "updateStrategy": {"type": "RollingUpdate"}});
+    let no_partition = json!({"replicas": 3, "updateStrategy": {"type": "RollingUpdate"}});
     vec![
         scenario(
             "a set rolls out",
@@ -177,6 +177,16 @@ fn claims() -> Vec<Scenario> {
                 set_with_claims(retention("whenDeleted")),
                 Delete("Pod", "w-0"),
                 DeleteWith(SET, DeleteParams::foreground()),
+            ],
+        ),
+        scenario(
+            "whenDeleted deletes the claim of a pod that has never started",
+            [
+                set_with_claims(json!({
+                    "persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Delete"},
+                    "template": nowhere(),
+                })),
+                Delete(SET, "w"),
             ],
         ),
         scenario(

@@ -1,6 +1,7 @@
 //! Stands in for the garbage collector, among the workloads and their pods and claims.
 //!
-//! A control plane may run the real collector too. The two then do the same, and one comes first.
+//! A control plane may run the real collector too. It sees dependents of every kind, such as a
+//! Job's Secret, so the finalizers of a deletion are then left to it.
 
 use crate::workloads::{kind::Kind, object::Object, snapshot::Snapshot, write::Write};
 
@@ -13,8 +14,19 @@ pub(in crate::workloads) fn collect<'a>(
     object: &'a Object,
 ) -> Vec<Write<'a>> {
     if !object.is_deleting() {
-        let is_garbage = has_lost_all_owners(snapshot, object);
-        return if is_garbage { vec![Write::Delete(object)] } else { Vec::new() };
+        if !has_lost_all_owners(snapshot, object) {
+            return Vec::new();
+        }
+        // An owner that is still here is being deleted in the foreground, and waits for the
+        // object's own dependents too.
+        let has_waiting_owner = object.owners().any(|owner| snapshot.owner(owner).is_some());
+        if has_waiting_owner && snapshot.dependents(object).next().is_some() {
+            return vec![Write::DeleteInForeground(object)];
+        }
+        return vec![Write::Delete(object)];
+    }
+    if snapshot.settings.has_real_collector {
+        return Vec::new();
     }
     if object.has_finalizer(ORPHAN) {
         let mut writes = Vec::new();
@@ -34,8 +46,9 @@ fn has_lost_all_owners(snapshot: &Snapshot, object: &Object) -> bool {
     let mut has_owner = false;
     for reference in object.owners() {
         let Some(kind) = Kind::of_reference(reference) else { return false };
-        // The operator may have made this owner and its dependent between the two lists. That
-        // cannot happen to a ControllerRevision, which only a round makes.
+        // If the owner's kind was listed before this object's kind, an owner that was created in
+        // between would look deleted. That cannot happen to a ControllerRevision, which only a
+        // round makes.
         if !object.kind.is_listed_before(kind) && object.kind != Kind::ControllerRevision {
             return false;
         }

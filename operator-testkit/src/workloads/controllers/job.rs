@@ -9,12 +9,16 @@
 //! | Failing | `FailureTarget` | Its pods are deleted, and then it has failed. |
 //! | Ended | `Complete` or `Failed` | It is deleted after its TTL. |
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::replica_set::MAX_NEW_PODS;
+use super::{
+    job_tally::{EndedPod, INDEX, JobTally, index_of},
+    replica_set::MAX_NEW_PODS,
+};
 use crate::workloads::{
+    clock::Now,
     conditions::Conditions,
     kind::Kind,
     object::{Ending, Object, count, text},
@@ -23,21 +27,25 @@ use crate::workloads::{
     write::Write,
 };
 
-/// The label and the annotation with the index of an `Indexed` Job's pod.
-const INDEX: &str = "batch.kubernetes.io/job-completion-index";
+/// A Job's failed pods are replaced at once, up to the default `backoffLimit`. After that each
+/// replacement waits for the real controller's longest back-off, or a high limit would never rest.
+const QUICK_RETRIES: usize = 6;
+const BACK_OFF: Duration = Duration::from_secs(600);
 
 /// A Job with its pods.
-struct Run<'a> {
+struct Run<'a, 't> {
     snapshot: &'a Snapshot,
     job: &'a Object,
     pods: Vec<&'a Object>,
     active: Vec<&'a Object>,
+    ended: Vec<&'t EndedPod>,
 }
 
 /// `failure` is the message with which the test wants the Job to fail.
 pub(in crate::workloads) fn sync<'a>(
     snapshot: &'a Snapshot,
     job: &'a Object,
+    tally: &JobTally,
     failure: Option<&str>,
 ) -> Vec<Write<'a>> {
     if let Some(ending) = job.ending() {
@@ -46,9 +54,13 @@ pub(in crate::workloads) fn sync<'a>(
         let has_expired = snapshot.now.is_past_seconds(&condition["lastTransitionTime"], ttl);
         return if has_expired { vec![Write::Delete(job)] } else { Vec::new() };
     }
+    if job["spec"]["managedBy"].as_str().is_some_and(|name| name != "kubernetes.io/job-controller")
+    {
+        return Vec::new();
+    }
     let pods = snapshot.controlled_by(job, Kind::Pod);
     let active = pods.iter().copied().filter(|pod| pod.is_active()).collect();
-    let run = Run { snapshot, job, pods, active };
+    let run = Run { snapshot, job, pods, active, ended: tally.ended_pods(job) };
 
     if job.has_true_condition("FailureTarget") {
         return run.finish_failing();
@@ -59,20 +71,29 @@ pub(in crate::workloads) fn sync<'a>(
     if run.has_succeeded() {
         return run.complete();
     }
-    let writes = run.scale();
-    if writes.is_empty() { Write::status(job, run.status(run.conditions())) } else { writes }
+    Write::or_status(run.scale(), job, run.status(run.conditions()))
 }
 
-impl<'a> Run<'a> {
+impl<'a> Run<'a, '_> {
     fn is_suspended(&self) -> bool {
         self.job["spec"]["suspend"] == true
     }
 
-    fn ended_pods(&self, ending: Ending) -> impl Iterator<Item = &'a Object> {
-        self.pods.iter().copied().filter(move |pod| pod.ending() == Some(ending))
+    fn ended_pods(&self, ending: Ending) -> impl Iterator<Item = &EndedPod> {
+        self.ended.iter().copied().filter(move |pod| pod.ending == ending)
     }
 
-    // A pod that has been counted stays counted after its deletion.
+    fn succeeded_indexes(&self) -> BTreeSet<usize> {
+        self.ended_pods(Ending::Succeeded).filter_map(|pod| pod.index).collect()
+    }
+
+    fn is_backing_off(&self) -> bool {
+        let last = self.ended_pods(Ending::Failed).map(|pod| pod.time).max();
+        self.failed() > QUICK_RETRIES
+            && last.is_some_and(|it| !self.snapshot.now.is_past(it, BACK_OFF))
+    }
+
+    // The status may count more, such as the pods that were deleted when the Job failed.
 
     fn succeeded(&self) -> usize {
         self.ended_pods(Ending::Succeeded).count().max(count(&self.job["status"]["succeeded"]))
@@ -109,7 +130,13 @@ impl<'a> Run<'a> {
             return Some(("BackoffLimitExceeded", failure.unwrap_or("its pods keep failing")));
         }
         let started = &self.job["status"]["startTime"];
-        let is_overdue = self.snapshot.now.is_past_seconds(started, &spec["activeDeadlineSeconds"]);
+        // One `advance` may have passed both the end of the last pod and the deadline.
+        let last_success = self.ended_pods(Ending::Succeeded).map(|pod| pod.time).max();
+        let end = match last_success {
+            Some(time) if self.has_succeeded() => Now(time),
+            _ => self.snapshot.now,
+        };
+        let is_overdue = end.is_past_seconds(started, &spec["activeDeadlineSeconds"]);
         if is_overdue && !self.is_suspended() {
             return Some(("DeadlineExceeded", "it has been active for too long"));
         }
@@ -156,9 +183,12 @@ impl<'a> Run<'a> {
         if wanted <= self.active.len() {
             return self.active[wanted..].iter().copied().map(Write::Delete).collect();
         }
+        if self.is_backing_off() {
+            return Vec::new();
+        }
         let missing = MAX_NEW_PODS.min(wanted - self.active.len());
-        let mut taken = indexes(self.ended_pods(Ending::Succeeded));
-        taken.extend(indexes(self.active.iter().copied()));
+        let mut taken = self.succeeded_indexes();
+        taken.extend(self.active.iter().filter_map(|pod| index_of(pod)));
         let free_indexes = (0..).filter(|index| !taken.contains(index));
         free_indexes
             .take(missing)
@@ -212,15 +242,10 @@ impl<'a> Run<'a> {
             "terminating": self.terminating(),
             "succeeded": self.succeeded(),
             "failed": self.failed(),
-            "completedIndexes": as_ranges(&indexes(self.ended_pods(Ending::Succeeded))),
+            "completedIndexes": as_ranges(&self.succeeded_indexes()),
             "conditions": conditions.into_json(),
         })
     }
-}
-
-/// Empty unless the Job is `Indexed`.
-fn indexes<'a>(pods: impl Iterator<Item = &'a Object>) -> BTreeSet<usize> {
-    pods.filter_map(|pod| pod.label(INDEX).parse().ok()).collect()
 }
 
 /// As Kubernetes writes indexes, such as `0-2,4,5`.

@@ -1,8 +1,6 @@
 //! Stands in for the controllers of kube-controller-manager.
 //!
 //! Each controller is a function from a snapshot and one object to the next writes for that object.
-//! A workload's status is written only in a round in which the workload needs no other write. So
-//! whoever sees a ready workload finds its pods and claims too.
 
 pub(super) mod claim;
 pub(super) mod daemon_set;
@@ -10,6 +8,7 @@ pub(super) mod deployment;
 pub(super) mod garbage;
 mod history;
 pub(super) mod job;
+pub(super) mod job_tally;
 mod ownership;
 pub(super) mod replica_set;
 mod stateful_pod;

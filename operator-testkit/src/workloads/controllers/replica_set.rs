@@ -46,21 +46,6 @@ pub(in crate::workloads) fn sync<'a>(snapshot: &'a Snapshot, set: &'a Object) ->
     if !writes.is_empty() {
         return writes;
     }
-    let mut pods = active_pods(snapshot, set);
-    if pods.len() < set.replicas() {
-        let missing = MAX_NEW_PODS.min(set.replicas() - pods.len());
-        let pod = new_pod(set, &set["spec"]["template"], json!({}));
-        return (0..missing).map(|_| Write::Create(Kind::Pod, pod.clone())).collect();
-    }
-    if pods.len() > set.replicas() {
-        // The pods that are of the least use go first, and of equal pods the newest.
-        pods.sort_by_key(|pod| {
-            let created = text(&pod["metadata"]["creationTimestamp"]);
-            (is_scheduled(pod), pod.is_ready(), Reverse(created))
-        });
-        pods.truncate(pods.len() - set.replicas());
-        return pods.into_iter().map(Write::Delete).collect();
-    }
     let counts = PodCounts::of(snapshot, set);
     let status = json!({
         "observedGeneration": set["metadata"]["generation"],
@@ -69,7 +54,23 @@ pub(in crate::workloads) fn sync<'a>(snapshot: &'a Snapshot, set: &'a Object) ->
         "readyReplicas": counts.ready,
         "availableReplicas": counts.available,
     });
-    Write::status(set, status)
+    Write::or_status(scale(snapshot, set), set, status)
+}
+
+fn scale<'a>(snapshot: &'a Snapshot, set: &Object) -> Vec<Write<'a>> {
+    let mut pods = active_pods(snapshot, set);
+    if pods.len() < set.replicas() {
+        let missing = MAX_NEW_PODS.min(set.replicas() - pods.len());
+        let pod = new_pod(set, &set["spec"]["template"], json!({}));
+        return (0..missing).map(|_| Write::Create(Kind::Pod, pod.clone())).collect();
+    }
+    // The pods that are of the least use go first, and of equal pods the newest.
+    pods.sort_by_key(|pod| {
+        let created = text(&pod["metadata"]["creationTimestamp"]);
+        (is_scheduled(pod), pod.is_ready(), Reverse(created))
+    });
+    pods.truncate(pods.len() - set.replicas());
+    pods.into_iter().map(Write::Delete).collect()
 }
 
 fn active_pods<'a>(snapshot: &'a Snapshot, set: &Object) -> Vec<&'a Object> {

@@ -62,7 +62,8 @@ pub(in crate::workloads) fn sync<'a>(snapshot: &'a Snapshot, set: &'a Object) ->
     if pass.make_missing_pods().is_continue() && pass.delete_surplus_pods().is_continue() {
         pass.replace_outdated_pod();
     }
-    if pass.writes.is_empty() { Write::status(set, pass.status()) } else { pass.writes }
+    let status = pass.status();
+    Write::or_status(pass.writes, set, status)
 }
 
 impl<'a> Pass<'a> {
@@ -89,12 +90,19 @@ impl<'a> Pass<'a> {
             let pod = self.pod(ordinal);
             match pod {
                 None => self.make_pod(ordinal),
-                Some(pod) if pod.is_deleting() => {}
-                Some(pod) if pod.ending().is_some() => self.writes.push(Write::Delete(pod)),
-                Some(pod) if pod["status"]["phase"] == "Pending" => {
-                    self.writes.extend(create_missing_claims(self.snapshot, self.set, pod.name()));
+                Some(pod) if pod.ending().is_some() && !pod.is_deleting() => {
+                    self.writes.push(Write::Delete(pod));
                 }
+                // In order, the controller waits for a terminating pod before it looks at its claims.
+                Some(pod) if pod.is_deleting() && self.is_ordered => {}
                 Some(pod) => {
+                    if pod["status"]["phase"] == "Pending" {
+                        self.writes.extend(create_missing_claims(
+                            self.snapshot,
+                            self.set,
+                            pod.name(),
+                        ));
+                    }
                     self.writes.extend(set_claim_owners(self.snapshot, self.set, pod, false));
                 }
             }
@@ -126,10 +134,10 @@ impl<'a> Pass<'a> {
 
     fn stays_on_current_revision(&self, ordinal: usize) -> bool {
         // The server gives the strategy a partition only if the set names no strategy at all.
-        // Without one, the status tells how far the rollout has come.
+        // Without one, the number of pods on the current revision tells how far the rollout has come.
         if self.strategy()["type"] == "RollingUpdate" && self.strategy()["rollingUpdate"].is_null()
         {
-            return ordinal < self.ordinals.start + count(&self.set["status"]["currentReplicas"]);
+            return ordinal < self.ordinals.start + self.count_on_revision(&self.current_revision);
         }
         ordinal < self.first_to_update()
     }

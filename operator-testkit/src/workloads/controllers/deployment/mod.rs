@@ -44,10 +44,13 @@ pub(in crate::workloads) fn sync<'a>(
     let new = old.iter().position(|set| revision::of(set) == latest).map(|index| old.remove(index));
     let rollout = Rollout { snapshot, deployment, new, old };
 
-    // The next move depends on how many pods are available, so each ReplicaSet must have made or
-    // deleted its pods first.
-    if rollout.sets().any(|set| PodCounts::of(snapshot, set).active != set.replicas()) {
+    // The next move depends on how many pods are available, so each ReplicaSet must have deleted its
+    // surplus pods first. A pod that is still to be made just counts as unavailable.
+    if rollout.sets().any(|set| PodCounts::of(snapshot, set).active > set.replicas()) {
         return Vec::new();
+    }
+    if let Some(status) = rollout.status_at_its_start() {
+        return Write::status(deployment, status);
     }
     let writes = if deployment["spec"]["paused"] == true {
         rollout.scale_while_paused()
@@ -56,7 +59,7 @@ pub(in crate::workloads) fn sync<'a>(
     } else {
         rollout.roll()
     };
-    if writes.is_empty() { Write::status(deployment, rollout.status(failure)) } else { writes }
+    Write::or_status(writes, deployment, rollout.status(failure))
 }
 
 impl<'a> Rollout<'a> {
@@ -108,8 +111,8 @@ impl<'a> Rollout<'a> {
         let mut spare = (old_replicas + new_available).saturating_sub(limits.min_available);
         // Old pods that are not available go first, since they cost nothing.
         let unavailable = self.old.iter().find_map(|set| {
-            let counts = PodCounts::of(self.snapshot, set);
-            (counts.available < counts.active).then_some((*set, counts.active - counts.available))
+            let available = PodCounts::of(self.snapshot, set).available;
+            (available < set.replicas()).then(|| (*set, set.replicas() - available))
         });
         if let Some((set, pods)) = unavailable {
             return Vec::from_iter(scale(set, set.replicas() - pods.min(spare)));

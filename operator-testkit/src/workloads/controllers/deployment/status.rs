@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Limits, PodCounts, Rollout};
+use super::{Limits, PodCounts, Rollout, number};
 use crate::workloads::{conditions::Conditions, object::text, revision, write::contains};
 
 const COMPLETE: &str = "NewReplicaSetAvailable";
@@ -10,6 +10,21 @@ const UNDER_WAY: &str = "ReplicaSetUpdated";
 const TIMED_OUT: &str = "ProgressDeadlineExceeded";
 
 impl Rollout<'_> {
+    /// If a rollout is about to begin, the status that takes back that the last one has ended.
+    pub(super) fn status_at_its_start(&self) -> Option<Value> {
+        let is_newest = |new| self.old.last().is_none_or(|old| number(old) < number(new));
+        let has_ended = self.deployment.condition("Progressing")["reason"] == COMPLETE;
+        if !has_ended
+            || self.new.is_some_and(is_newest)
+            || self.deployment["spec"]["paused"] == true
+        {
+            return None;
+        }
+        let mut conditions = Conditions::of(self.deployment, self.snapshot.now);
+        conditions.set("Progressing", "True", "NewReplicaSetCreated", "");
+        Some(json!({"conditions": conditions.into_json()}))
+    }
+
     pub(super) fn status(&self, failure: Option<&str>) -> Value {
         let mut all = PodCounts::default();
         for set in self.sets() {
@@ -22,7 +37,7 @@ impl Rollout<'_> {
             "updatedReplicas": updated,
             "readyReplicas": all.ready,
             "availableReplicas": all.available,
-            "unavailableReplicas": all.active - all.available,
+            "unavailableReplicas": self.total_replicas().saturating_sub(all.available),
         });
 
         let mut conditions = Conditions::of(self.deployment, self.snapshot.now);
@@ -51,9 +66,8 @@ impl Rollout<'_> {
         let spec = &self.deployment["spec"];
         let before = self.deployment.condition("Progressing");
         let name = revision::latest_name(self.deployment);
-        let rolled_out = format!("ReplicaSet {name} is rolled out");
         // A rollout that has ended stays so, even if a pod later fails or the Deployment is scaled.
-        let had_ended = before["message"] == rolled_out;
+        let had_ended = before["reason"] == COMPLETE;
 
         if let Some(message) = failure {
             conditions.set("Progressing", "False", TIMED_OUT, message);
@@ -62,7 +76,12 @@ impl Rollout<'_> {
                 conditions.set("Progressing", "Unknown", "DeploymentPaused", "");
             }
         } else if progress.has_only_new_pods && (progress.is_available || had_ended) {
-            conditions.set("Progressing", "True", COMPLETE, &rolled_out);
+            conditions.set(
+                "Progressing",
+                "True",
+                COMPLETE,
+                &format!("ReplicaSet {name} is rolled out"),
+            );
         } else if progress.has_moved || ![UNDER_WAY, TIMED_OUT].contains(&text(&before["reason"])) {
             let message = format!("ReplicaSet {name} is being rolled out");
             conditions.set("Progressing", "True", UNDER_WAY, &message)["lastUpdateTime"] =
