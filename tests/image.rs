@@ -3,7 +3,7 @@
 //!
 //! No registry can be reached, so the two base images are made from this machine's files.
 
-use std::{collections::BTreeSet, fs, path::Path, process::Command};
+use std::{fs, path::Path, process::Command};
 
 use operator_tests::{
     crates::{new_operator, run, target},
@@ -12,8 +12,6 @@ use operator_tests::{
 };
 
 const IMAGE: &str = "local.test/my-operator:built";
-/// What the Dockerfile's commands and the build scripts need of Debian.
-const BUILD_PACKAGES: &str = "gcc libc6-dev coreutils dash findutils sed";
 
 const CARGO_CONFIG: &str = r#"
 [source.crates-io]
@@ -41,24 +39,6 @@ fn give_to_buildah(image: Image) -> Result<()> {
     Ok(fs::remove_file(archive)?)
 }
 
-/// The files of these installed packages, and of all that they depend on.
-fn files_of(packages: &str) -> Result<BTreeSet<String>> {
-    let only_depends = "depends --recurse --installed --no-recommends --no-suggests \
-                        --no-conflicts --no-breaks --no-replaces --no-enhances";
-    let words = only_depends.split_whitespace().chain(packages.split(' '));
-    let tree = output(Command::new("apt-cache").args(words))?;
-    let mut files = BTreeSet::new();
-    for package in tree.lines().filter(|line| line.starts_with(char::is_alphanumeric)) {
-        // Of two packages that can stand in for each other, only one may be installed.
-        if let Ok(listed) = output(Command::new("dpkg").args(["--listfiles", package])) {
-            let is_file =
-                |path: &&str| Path::new(path).is_file() && !path.starts_with("/usr/share");
-            files.extend(listed.lines().filter(is_file).map(str::to_owned));
-        }
-    }
-    Ok(files)
-}
-
 /// An image whose /bin and /lib lead into /usr, as Debian's do.
 fn with_merged_usr(name: &str) -> Result<Image> {
     let image = Image::new(name)?;
@@ -72,10 +52,9 @@ fn with_merged_usr(name: &str) -> Result<Image> {
 /// This machine's Rust and C toolchains, and the crates that `made` depends on.
 fn rust_image(name: &str, made: &Path) -> Result<Image> {
     let mut image = with_merged_usr(name)?;
-    let list = tempfile::NamedTempFile::new()?;
-    fs::write(&list, Vec::from_iter(files_of(BUILD_PACKAGES)?).join("\n"))?;
-    let copy = r#"tar --create --files-from="$1" | tar --extract --keep-directory-symlink -C "$2""#;
-    output(Command::new("sh").args(["-c", copy, "sh"]).arg(list.path()).arg(image.path("/")))?;
+    let mut copy = Command::new("cp");
+    copy.args(["--archive", "--force"]).arg(xtask::node::build_tools().join("."));
+    output(copy.arg(image.path("usr")))?;
     std::os::unix::fs::symlink("gcc", image.path("usr/bin/cc"))?;
 
     let toolchain = output(Command::new("rustc").args(["--print", "sysroot"]))?;

@@ -39,6 +39,12 @@ fn a_missing_program_is_named_with_its_package() {
 }
 
 #[test]
+fn a_folder_that_the_node_would_cover_is_named() {
+    let said = refusal(Command::new(XTASK).args(["node", "true"]).env("HOME", "/var/lib/builder"));
+    assert!(said.contains("would not find /var/lib/builder"), "{said}");
+}
+
+#[test]
 fn a_missing_kernel_feature_is_named() {
     // As in a container that is not privileged.
     let mut unprivileged = Command::new("setpriv");
@@ -79,7 +85,13 @@ fn process_tree(id: &str) -> Vec<PathBuf> {
 }
 
 #[test]
-fn it_is_cut_off_from_the_machine_and_kill_9_leaves_nothing() {
+fn it_is_cut_off_from_the_machine_and_a_signal_leaves_nothing() {
+    for signal in ["KILL", "TERM"] {
+        run_a_pod_and_send(signal);
+    }
+}
+
+fn run_a_pod_and_send(signal: &str) {
     let mounts_before = mounts();
     let mut node = Command::new(XTASK);
     let mut node = node.args(["node", "sh", "-c", SCRIPT]).stdout(Stdio::piped()).spawn().unwrap();
@@ -88,7 +100,8 @@ fn it_is_cut_off_from_the_machine_and_kill_9_leaves_nothing() {
     let processes = process_tree(&node.id().to_string());
     let names: Vec<_> =
         processes.iter().flat_map(|it| fs::read_to_string(it.join("comm"))).collect();
-    node.kill().unwrap();
+    let kill = ["-c", "kill -s $0 $1", signal, &node.id().to_string()];
+    assert!(Command::new("sh").args(kill).status().unwrap().success());
     node.wait().unwrap();
 
     assert_eq!(report, ["default routes: 0", "other links: 0"]);

@@ -15,14 +15,18 @@ pub(super) const SERVICE_RANGE: &str = "10.96.0.0/24";
 pub(super) const POD_RANGE: &str = "10.88.0.0/24";
 
 /// Folders that the kubelet and containerd write to, whatever their settings.
-const COVERED_FOLDERS: [&str; 3] = ["/run", "/var/lib", "/var/log"];
+pub(super) const COVERED_FOLDERS: [&str; 3] = ["/run", "/var/lib", "/var/log"];
 /// The kubelet sets these sysctls unless they have these values already.
 const KUBELET_SYSCTLS: [(&str, &str); 3] =
     [("vm/overcommit_memory", "1"), ("kernel/panic", "10"), ("kernel/panic_on_oops", "1")];
 
-/// A command that runs its arguments in new namespaces, and kills them if it is killed itself.
+/// A command that runs its arguments in new namespaces, and kills them when this process
+/// ends. unshare ignores SIGTERM and SIGINT, so setpriv has the kernel send it SIGKILL.
 pub(super) fn unshare() -> Command {
-    command("unshare --net --mount --pid --ipc --uts --fork --kill-child --mount-proc")
+    command(
+        "setpriv --pdeathsig KILL \
+         unshare --net --mount --pid --ipc --uts --fork --kill-child --mount-proc",
+    )
 }
 
 /// Whether this process is the child of a new PID namespace's first process, with a network that

@@ -18,7 +18,6 @@ use std::{
     env,
     ffi::OsString,
     fs,
-    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -27,7 +26,7 @@ use anyhow::{Context, Result, ensure};
 
 pub use self::{
     image::Image,
-    packages::{conda_prefix, debian_root, install_buildah},
+    packages::{build_tools, conda_prefix, debian_root, install_buildah},
     programs::kubeconfig,
     shell::output,
 };
@@ -52,7 +51,7 @@ pub fn prepare(kubernetes: impl FnOnce() -> Result<PathBuf>) -> Result<OsString>
     Ok(path)
 }
 
-/// Replaces this process with one that runs `command` beside a new node. `path` is the result of
+/// Runs `command` beside a new node. `path` is the result of
 /// [`prepare`].
 pub fn enter(path: &OsString, command: &[OsString]) -> Result<()> {
     let mut unshare = isolation::unshare();
@@ -64,8 +63,10 @@ pub fn enter(path: &OsString, command: &[OsString]) -> Result<()> {
     for variable in ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"] {
         unshare.env_remove(variable);
     }
-    // `exec` returns only if it has failed.
-    Err(unshare.exec()).context("cannot run unshare")
+    let status = unshare.status().context("cannot run unshare")?;
+    // What has failed has said why.
+    ensure!(status.success(), "the node has ended with {status}");
+    Ok(())
 }
 
 /// Starts the node, and runs `command` with its KUBECONFIG.

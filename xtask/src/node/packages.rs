@@ -12,11 +12,12 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::shell::{command, output, run};
+use super::shell::{command, output};
 use crate::{cargo, progress};
 
 const DEBIAN_PACKAGES: &str =
     "containerd runc containernetworking-plugins nftables iproute2 busybox-static";
+const BUILD_PACKAGES: &str = "gcc libc6-dev coreutils dash findutils sed";
 const CONDA_PACKAGES: &str = "coredns postgresql=17 valkey-server openssl kubernetes-helm=4.2";
 
 /// Each of Debian's programs that is put on the node's PATH, and the flags that it always gets.
@@ -59,8 +60,14 @@ pub(super) fn install() -> Result<PathBuf> {
     Ok(launchers())
 }
 
-/// Puts buildah on the node's PATH. Only the test of the Dockerfile needs it.
+/// The /usr of an image in which the template's Dockerfile can run its commands and link a program.
+pub fn build_tools() -> PathBuf {
+    home().join("build-tools/usr")
+}
+
+/// Installs what only the test of the Dockerfile needs: buildah, and the [`build_tools`].
 pub fn install_buildah() -> Result<()> {
+    install_once(&home().join("build-tools"), BUILD_PACKAGES, unpack_whole_system)?;
     let root = home().join("buildah");
     install_once(&root, "buildah", unpack_debian)?;
     write_launcher(&root, "buildah", "")
@@ -88,12 +95,32 @@ fn install_once(
 
 /// Unpacks the packages, and those of their dependencies that the machine lacks.
 fn unpack_debian(root: &Path, packages: &str) -> Result<()> {
+    unpack(root, packages, &[])
+}
+
+/// Unpacks the packages and all that they depend on, with /bin and /lib inside /usr.
+fn unpack_whole_system(root: &Path, packages: &str) -> Result<()> {
+    // With an empty status file, apt takes nothing to be installed.
+    unpack(root, packages, &["-oDir::State::status=/dev/null"])?;
+    for folder in ["bin", "sbin", "lib", "lib64"].map(|name| root.join(name)) {
+        if folder.is_dir() && !folder.is_symlink() {
+            output(command("cp --archive --no-clobber").arg(&folder).arg(root.join("usr")))?;
+        }
+    }
+    Ok(())
+}
+
+fn unpack(root: &Path, packages: &str, apt_options: &[&str]) -> Result<()> {
     let archives = root.join("archives");
     fs::create_dir_all(archives.join("partial"))?;
-    run("apt-get update")?;
+    // With lists of its own, apt leaves those of the machine as they are.
+    let lists = format!("-oDir::State::lists={}", archives.join("lists").display());
+    fs::create_dir_all(archives.join("lists/partial"))?;
+    output(command("apt-get update -oDir::Cache::pkgcache=").arg(&lists))?;
     let mut download = command(&format!(
         "apt-get install --yes --download-only --reinstall --no-install-recommends {packages}"
     ));
+    download.arg("-oDir::Cache::pkgcache=").arg(lists).args(apt_options);
     output(download.arg(format!("-oDir::Cache::archives={}", archives.display())))?;
     for entry in fs::read_dir(&archives)? {
         let archive = entry?.path();

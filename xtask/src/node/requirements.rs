@@ -5,10 +5,12 @@ use std::{env, ffi::OsStr, fs, os::unix::fs::MetadataExt, path::Path};
 use anyhow::{Context, Result, ensure};
 
 use super::{isolation, shell::output};
+use crate::cargo;
 
 /// Each program that must be on PATH, and where to get it.
-const PROGRAMS: [(&str, &str); 8] = [
+const PROGRAMS: [(&str, &str); 9] = [
     ("unshare", "Debian's util-linux"),
+    ("setpriv", "Debian's util-linux"),
     ("mount", "Debian's mount"),
     ("tar", "Debian's tar"),
     ("sha256sum", "Debian's coreutils"),
@@ -44,6 +46,10 @@ pub(super) fn check_machine() -> Result<()> {
             "the node needs {program}, which is not on PATH; it comes with {source}"
         );
     }
+    let home = env::home_dir().unwrap_or_default();
+    for folder in [cargo::root(), &cargo::target(), &home] {
+        check_stays_visible(folder)?;
+    }
     try_feature("new network, mount and PID namespaces (CAP_SYS_ADMIN)", "true", &path)?;
     try_feature("overlayfs (CONFIG_OVERLAY_FS)", OVERLAY_TRIAL, &path)
 }
@@ -55,11 +61,23 @@ pub(super) fn check_networking(path: &OsStr) -> Result<()> {
 }
 
 pub(super) fn check_kubernetes(folder: &Path) -> Result<()> {
+    check_stays_visible(folder)?;
     for program in KUBERNETES_PROGRAMS {
         ensure!(
             folder.join(program).is_file(),
             "the node needs {program}, which is not in {}; unset KUBEBUILDER_ASSETS and set \
              OPERATOR_TESTKIT_VERSION, and micromamba installs all of Kubernetes",
+            folder.display()
+        );
+    }
+    Ok(())
+}
+
+fn check_stays_visible(folder: &Path) -> Result<()> {
+    for covered in isolation::COVERED_FOLDERS {
+        ensure!(
+            !folder.starts_with(covered),
+            "the node has a {covered} of its own, and so would not find {}; move that folder",
             folder.display()
         );
     }
