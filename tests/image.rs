@@ -99,7 +99,8 @@ async fn the_templates_dockerfile_gives_an_image_that_runs_on_the_node() -> Resu
     give_to_buildah(rust_image(&format!("docker.io/library/{builder}"), &made)?)?;
     give_to_buildah(Image::new(runtime)?.distroless_libraries_of(&binary)?)?;
 
-    let mut build = buildah("build --pull-never --isolation=chroot");
+    // The host's network is that of the node here, which has no route out.
+    let mut build = buildah("build --pull-never --isolation=oci --runtime=runc --network=host");
     build.args(["--tag", IMAGE, "--build-context", &sdk_context(folder.path())?]);
     output(build.arg(&made))?;
     let archive = folder.path().join("image.tar");
