@@ -181,6 +181,6 @@ fn why_unschedulable(snapshot: &Snapshot, pod: &Object, behavior: PodBehavior) -
 fn has_its_volumes(snapshot: &Snapshot, pod: &Object) -> bool {
     pod.claim_names().all(|name| {
         let claim = snapshot.get(Kind::PersistentVolumeClaim, name);
-        claim.is_some_and(|claim| claim["status"]["phase"] == "Bound")
+        claim.is_some_and(Object::has_requested_capacity)
     })
 }

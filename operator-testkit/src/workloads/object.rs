@@ -115,6 +115,11 @@ impl Object {
             .any(|container| container["state"]["waiting"]["reason"] == "CrashLoopBackOff")
     }
 
+    /// Whether a claim is bound, and is not growing.
+    pub(super) fn has_requested_capacity(&self) -> bool {
+        self["status"]["capacity"] == self["spec"]["resources"]["requests"]
+    }
+
     /// The names of the volume claims that a pod uses.
     pub(super) fn claim_names(&self) -> impl Iterator<Item = &str> {
         items(&self["spec"]["volumes"])

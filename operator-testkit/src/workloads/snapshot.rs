@@ -1,6 +1,6 @@
 //! The objects of one namespace, as one round sees them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{
@@ -8,6 +8,7 @@ use kube::{
     core::{Selector, SelectorExt},
 };
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{
     clock::Now,
@@ -25,8 +26,8 @@ pub(super) struct Snapshot {
     dependents: HashMap<String, Vec<(Kind, String)>>,
     /// The objects that have no controller, and so may be adopted.
     orphans: Vec<(Kind, String)>,
-    /// The storage classes with `volumeBindingMode: WaitForFirstConsumer`.
-    late_binding_classes: BTreeSet<String>,
+    /// By name. They are listed only if a claim has yet to be bound or to grow.
+    storage_classes: HashMap<String, Value>,
     pub(super) now: Now,
     pub(super) settings: Settings,
 }
@@ -46,7 +47,7 @@ impl Snapshot {
             objects: HashMap::new(),
             dependents: HashMap::new(),
             orphans: Vec::new(),
-            late_binding_classes: BTreeSet::new(),
+            storage_classes: HashMap::new(),
             now,
             settings,
         }
@@ -58,11 +59,9 @@ impl Snapshot {
                 self.add(Object { kind, json });
             }
         }
-        if self.all(Kind::PersistentVolumeClaim).any(|claim| claim["status"]["phase"] != "Bound") {
+        if self.all(Kind::PersistentVolumeClaim).any(|claim| !claim.has_requested_capacity()) {
             for class in Objects::new(client.clone(), STORAGE_CLASSES).list().await? {
-                if class["volumeBindingMode"] == "WaitForFirstConsumer" {
-                    self.late_binding_classes.insert(text(&class["metadata"]["name"]).into());
-                }
+                self.storage_classes.insert(text(&class["metadata"]["name"]).into(), class);
             }
         }
         Ok(())
@@ -89,7 +88,7 @@ impl Snapshot {
     }
 
     /// The object that an owner reference names, if it is here and has that UID.
-    pub(super) fn owner(&self, reference: &serde_json::Value) -> Option<&Object> {
+    pub(super) fn owner(&self, reference: &Value) -> Option<&Object> {
         let owner = self.get(Kind::of_reference(reference)?, text(&reference["name"]))?;
         (reference["uid"] == owner.uid()).then_some(owner)
     }
@@ -131,8 +130,10 @@ impl Snapshot {
         self.all(Kind::Pod).filter(|pod| pod.claim_names().any(|name| name == claim.name()))
     }
 
-    pub(super) fn waits_for_first_consumer(&self, claim: &Object) -> bool {
-        self.late_binding_classes.contains(text(&claim["spec"]["storageClassName"]))
+    /// Null if the class does not exist, or the claim has its capacity.
+    pub(super) fn class_of(&self, claim: &Object) -> &Value {
+        let class = self.storage_classes.get(text(&claim["spec"]["storageClassName"]));
+        class.unwrap_or(&Value::Null)
     }
 
     /// Whether the pod has been ready for the `minReadySeconds` of its `workload`.
