@@ -11,6 +11,7 @@ mod status;
 mod testkit;
 mod watches;
 mod webhooks;
+mod workloads;
 
 use std::process::Command;
 

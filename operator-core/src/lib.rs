@@ -34,5 +34,6 @@ cfg_if::cfg_if! {
         pub mod status;
         pub mod stored;
         pub mod time;
+        pub mod workloads;
     }
 }

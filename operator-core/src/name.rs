@@ -10,6 +10,7 @@
 //! | `db.example.com/paused` | The annotation by which a person pauses an object |
 //! | `db.example.com/parent-uid` | The label on a *child*, which is an object that a handler made |
 //! | `db.example.com/parent` | The *mark*: the annotation on a child that describes its parent |
+//! | `db.example.com/member-of` | The label on a pod or a claim of a StatefulSet from `Members` |
 //!
 //! These keys are stored in clusters, so they must never change.
 
@@ -110,6 +111,11 @@ impl OperatorName {
     /// The key of a child's label with its parent's UID.
     pub fn parent_label(&self) -> &str {
         &self.parent_label
+    }
+
+    /// The key of the label that names the StatefulSet of a member's pod or claim.
+    pub fn member_label(&self) -> String {
+        format!("{}/member-of", self.name)
     }
 
     /// The key of a child's annotation that describes its parent.

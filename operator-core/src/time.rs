@@ -16,6 +16,13 @@ use serde::{Deserialize, Serialize};
 pub struct Time(pub u64);
 
 impl Time {
+    /// A time in an object, such as its `creationTimestamp`. `None` if the field is absent, or is no
+    /// time since 1970.
+    pub fn parse(field: &serde_json::Value) -> Option<Self> {
+        let timestamp: Timestamp = field.as_str()?.parse().ok()?;
+        Some(Self(timestamp.as_millisecond().try_into().ok()?))
+    }
+
     /// How long after `earlier` this time is; zero if `earlier` is not earlier.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))

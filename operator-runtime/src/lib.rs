@@ -76,6 +76,7 @@ mod watch;
 #[cfg_attr(not(feature = "webhooks"), path = "webhook/absent.rs")]
 mod webhook;
 mod worker;
+pub mod workloads;
 
 pub use config::{CacheOptions, EventPolicy, HandlerOptions};
 pub use enums::structural_enum;
@@ -141,6 +142,7 @@ pub mod prelude {
             Old, Refs, Review, State, Steps, Stop, Wake,
         },
         on, rbac, require_ready, resource, user_annotations, user_labels,
+        workloads::Members,
     };
 }
 

@@ -1,6 +1,5 @@
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Secret};
-use operator_runtime::prelude::*;
-use ring::digest::{SHA256, digest};
+use operator_runtime::{prelude::*, workloads::restart_on};
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "example.com", version = "v1", kind = "Frontend", namespaced)]
@@ -16,16 +15,12 @@ async fn serve(
     deployments: Children<Deployment>,
 ) -> Result<()> {
     let FrontendSpec { image, secret } = &frontend.spec;
-    let data = serde_json::to_vec(&secrets.require(secret).await?.data)?;
-    let checksum: String =
-        digest(&SHA256, &data).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-
     let web = json!({"name": "web", "image": image, "envFrom": [{"secretRef": {"name": secret}}]});
     let labels = json!({"example.com/frontend": frontend.name_any()});
-    let template = json!({
-        "metadata": {"labels": labels, "annotations": {"example.com/checksum": checksum}},
-        "spec": {"containers": [web]},
-    });
+    let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [web]}});
+    let mut template = serde_json::from_value(template)?;
+    restart_on(&mut template, &secrets.require(secret).await?);
+
     let spec = json!({"selector": {"matchLabels": labels}, "template": template});
     let wanted =
         serde_json::from_value(json!({"metadata": {"name": frontend.name_any()}, "spec": spec}))?;

@@ -42,6 +42,9 @@ mod handlers {}
 #[doc = include_str!("../../docs/limits.md")]
 mod limits {}
 
+#[doc = include_str!("../../docs/members.md")]
+mod members {}
+
 #[doc = include_str!("../../docs/monitoring.md")]
 mod monitoring {}
 

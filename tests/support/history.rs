@@ -36,6 +36,11 @@ impl History {
         history
     }
 
+    /// The states of all the objects so far, in the server's order. A deletion repeats the last state.
+    pub fn all(&self) -> Vec<Value> {
+        self.0.lock().clone()
+    }
+
     /// The states of one object so far, once the watch has shown `last`.
     pub async fn up_to(&self, last: &Value) -> Vec<Value> {
         let uid = &last["metadata"]["uid"];

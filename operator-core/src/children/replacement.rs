@@ -12,7 +12,7 @@ use super::{Desired, LiveChild, Propagation, bookkeeping};
 use crate::{
     failure::{Cause, Failure},
     json::patch,
-    object::Object,
+    object::{Object, quantity::thousandths},
     resource::ResourceId,
 };
 
@@ -54,14 +54,14 @@ fn check_stateful_set(desired: &Value, live: &Value) -> Result<(), &'static str>
 }
 
 /// As the server stores it, without empty members.
-fn selector(spec: &Value) -> Value {
+pub(crate) fn selector(spec: &Value) -> Value {
     patch::members(&spec["selector"])
         .filter(|(_, value)| **value != json!({}) && **value != json!([]))
         .map(|(key, value)| (key, value.clone()))
         .collect()
 }
 
-fn claim_names(spec: &Value) -> BTreeSet<&str> {
+pub(crate) fn claim_names(spec: &Value) -> BTreeSet<&str> {
     let templates = spec["volumeClaimTemplates"].as_array().into_iter().flatten();
     templates.filter_map(|template| template["metadata"]["name"].as_str()).collect()
 }
@@ -172,20 +172,6 @@ fn amounts<'a>(refusal: &'a Failure, heading: &str) -> Vec<(&'a str, f64)> {
         Some((resource, thousandths(quantity)?))
     });
     pairs.collect::<Option<_>>().unwrap_or_default()
-}
-
-/// A Kubernetes quantity, such as `500m` or `2Gi`, in thousandths.
-fn thousandths(quantity: &str) -> Option<f64> {
-    const DECIMAL: [&str; 8] = ["m", "", "k", "M", "G", "T", "P", "E"];
-    const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
-    let digits = quantity.find(char::is_alphabetic).unwrap_or(quantity.len());
-    let (number, suffix) = quantity.split_at(digits);
-    let scale = if let Some(power) = BINARY.iter().position(|known| *known == suffix) {
-        1000.0 * 1024_f64.powi(power as i32 + 1)
-    } else {
-        1000_f64.powi(DECIMAL.iter().position(|known| *known == suffix)? as i32)
-    };
-    Some((number.parse::<f64>().ok()? * scale).round())
 }
 
 #[cfg(test)]

@@ -265,8 +265,10 @@ fn cause_of_server_error(status: &Status) -> Cause {
     } else if message.contains("failed calling webhook") {
         // The rest of the message is about the webhook, and could match one of the phrases below.
         Cause::Unavailable
-    } else if message.starts_with("failed to create typed patch object") {
-        // Server-side apply answers 500 to a body that does not fit the schema.
+    } else if message.starts_with("failed to create typed patch object")
+        || message.starts_with("failed to convert new object")
+    {
+        // Server-side apply answers 500 to a body that does not fit the schema, or has a bad quantity.
         Cause::Invalid
     } else if message.contains("request is too large")
         || message.contains("message larger than max")

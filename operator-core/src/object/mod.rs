@@ -7,6 +7,7 @@
 
 pub mod kopf;
 pub mod managed_fields;
+pub(crate) mod quantity;
 pub mod readiness;
 #[cfg(test)]
 mod tests;

@@ -7,7 +7,6 @@
 
 use std::time::Duration;
 
-use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
 
 use crate::{resource::rbac::BuiltIn, time::Time};
@@ -181,8 +180,7 @@ fn unready_running_pod(status: &Value) -> NotReady {
 
 /// `None` if the object has no creation time.
 fn age(object: &Value, now: Time) -> Option<Duration> {
-    let created: Timestamp = text(&object["metadata"]["creationTimestamp"]).parse().ok()?;
-    Some(now.since(Time(u64::try_from(created.as_millisecond()).ok()?)))
+    Some(now.since(Time::parse(&object["metadata"]["creationTimestamp"])?))
 }
 
 fn volume_claim(object: &Value) -> Verdict {
@@ -292,6 +290,7 @@ fn text(value: &Value) -> &str {
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::jiff::Timestamp;
     use serde_json::json;
 
     use super::*;

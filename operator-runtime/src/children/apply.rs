@@ -5,7 +5,7 @@
 
 use std::{sync::atomic::Ordering, time::Duration};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use operator_core::{
     children::{
         Action, Claim, LiveChild, Reason, Refusal, Refused, Take, bookkeeping, controller, fields,
@@ -22,6 +22,7 @@ use super::{
     DELETION_POLL,
     brake::Redo,
     client::{ChildClient, TRIES, is_stale},
+    conditional::ChangedMeanwhile,
     request::Request,
 };
 use crate::{Waiting, object_name::ObjectName, store::ChildChange};
@@ -70,6 +71,7 @@ impl ChildClient {
     pub(super) async fn apply(&self, request: &Request<'_>) -> Result<Object> {
         let mut live = self.stored(&request.name);
         if self.is_recorded(request)
+            && request.is_meant_for(live.as_ref())
             && self.decide(request, live.as_ref(), None) == Action::Nothing
             && let Some(child) = live.take()
         {
@@ -128,6 +130,13 @@ impl ChildClient {
         let mut known = Known { live: self.stored(&request.name), refusal: None, redo };
         let mut reads = 0;
         loop {
+            if !request.is_meant_for(known.live.as_ref()) {
+                // The caller may have read the child from the server, ahead of the store.
+                ensure!(reads == 0, ChangedMeanwhile);
+                reads += 1;
+                known.live = self.read(&request.name).await?;
+                continue;
+            }
             let action = self.decide(request, known.live.as_ref(), known.refusal.as_ref());
             match self.carry_out(action, request, &mut known).await? {
                 Step::Done(child) => return Ok(child),

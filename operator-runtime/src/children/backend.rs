@@ -44,6 +44,7 @@ impl Backend {
         match self {
             Self::Cluster(client) => {
                 client.note_secrets(&given.json);
+                request::check_workload(&desired, &given.json, &given.resource)?;
                 client.apply(&client.request(desired, &given.kind, policy)?).await
             }
             Self::Memory(memory) => Ok(memory.apply(&desired, policy)),
@@ -83,6 +84,8 @@ impl Backend {
             Self::Cluster(client) => {
                 client.note_secrets(&given.json);
                 let name = client.locate(name.clone())?;
+                made.set_meta("name", Some(name.name()));
+                request::check_workload(&made, &given.json, &given.resource)?;
                 Box::pin(client.create_ensured(&name, made, &given.kind, policy)).await
             }
             Self::Memory(memory) => {

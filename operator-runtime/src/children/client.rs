@@ -13,6 +13,7 @@ use operator_core::{
     json::{patch, raw::RawObject},
     object::Object,
     planner::{self, HandlerKind},
+    resource::ResourceId,
     stored::{
         child_record::ChildRecord,
         mark::{self, Mark},
@@ -25,7 +26,7 @@ use crate::{
     Permanent,
     clock::LocalSeq,
     cluster::{Cluster, Resource},
-    handler::{Context, ObjectScope},
+    handler::{Context, ObjectScope, undeclared},
     object_name::ObjectName,
     store::{
         self, ChildChange, Observation, ParentState, Priority, ResourceIndex, StoreEntry, Via,
@@ -37,11 +38,11 @@ pub(super) const TRIES: usize = 8;
 
 /// The children of one kind, as one call of a handler sees them.
 #[derive(Clone)]
-pub(super) struct ChildClient {
+pub(crate) struct ChildClient {
     pub(super) context: Context,
-    pub(super) cluster: Arc<Cluster>,
+    pub(crate) cluster: Arc<Cluster>,
     /// The parent, as the handler was called with it.
-    pub(super) scope: ObjectScope,
+    pub(crate) scope: ObjectScope,
     pub(super) parent_state: Arc<Mutex<ParentState>>,
     /// The parent's record as it was when the handler was called. `None` for a daemon, whose call
     /// goes on for good.
@@ -61,7 +62,7 @@ pub(super) fn is_stale(failure: &Failure) -> bool {
 }
 
 /// Whether the server could not be asked.
-pub(super) fn is_outage(failure: &Failure) -> bool {
+pub(crate) fn is_outage(failure: &Failure) -> bool {
     matches!(
         failure.cause(),
         Cause::Unavailable | Cause::Throttled | Cause::Expired | Cause::Anonymous
@@ -84,6 +85,17 @@ impl ChildClient {
             parent_resource: parents.id.to_string().into(),
             resource,
         })
+    }
+
+    /// The client for the children of the type `K`, which the handler must have declared.
+    pub(crate) fn of<K: kube::Resource<DynamicType = ()>>(context: &Context) -> Result<Self> {
+        let (_, parents) = context.scope().map_err(|_| undeclared("Children"))?;
+        match context.cluster()?.resource(&ResourceId::of::<K>()) {
+            Some(kind) if parents.child_kinds.contains(&kind.index) => {
+                Self::new(context, kind.index)
+            }
+            _ => Err(undeclared("Children")),
+        }
     }
 
     /// A client for each kind of children that the call's object can have.
@@ -139,7 +151,7 @@ impl ChildClient {
     }
 
     /// Such as `Secret shop/orders`, for messages.
-    pub(super) fn describe(&self, name: &ObjectName) -> String {
+    pub(crate) fn describe(&self, name: &ObjectName) -> String {
         self.kind().related(&name.key()).to_string()
     }
 
@@ -148,7 +160,7 @@ impl ChildClient {
     }
 
     /// Fills in the parent's namespace, or takes the namespace out for a cluster-scoped kind.
-    pub(super) fn locate(&self, mut name: ObjectName) -> Result<ObjectName> {
+    pub(crate) fn locate(&self, mut name: ObjectName) -> Result<ObjectName> {
         let id = &self.kind().id;
         name.namespace.take_if(|namespace| namespace.is_empty());
         name.check(id)?;
@@ -211,7 +223,7 @@ impl ChildClient {
     }
 
     /// The newest state of `child`; `None` if it is gone, even if another object has its name.
-    pub(super) async fn read_again(&self, child: &Object) -> Result<Option<LiveChild>, Failure> {
+    pub(crate) async fn read_again(&self, child: &Object) -> Result<Option<LiveChild>, Failure> {
         let fresh = self.read(&name_of(child)).await?;
         Ok(fresh.filter(|fresh| fresh.object.uid() == child.uid()))
     }
@@ -242,17 +254,26 @@ impl ChildClient {
         LiveChild::fresh(object, raw.meta_json("managedFields"), &self.cluster.name)
     }
 
-    /// Asks the server, since the parent's watch may lag behind the child's.
     pub(super) async fn parent_is_deleting(&self) -> Result<bool, Failure> {
+        Ok(self.read_parent().await?.is_none_or(|live| live.is_deleting()))
+    }
+
+    /// Whether the parent's spec is no longer the one that the handler was called with.
+    pub(crate) async fn has_parent_spec_changed(&self) -> Result<bool, Failure> {
+        let spec = self.scope.object.part("spec");
+        Ok(self.read_parent().await?.is_none_or(|live| live.part("spec") != spec))
+    }
+
+    /// Asks the server, since the parent's watch may lag behind the child's. `None` if it is gone.
+    async fn read_parent(&self) -> Result<Option<Object>, Failure> {
         let parent = &self.scope.object;
         let path = self.parents().id.object_path(parent.namespace(), parent.name());
-        let Some(live) = self.cluster.api.get_optional(&path).await? else { return Ok(true) };
-        let live = Object::from(live);
-        Ok(live.is_deleting() || live.uid() != parent.uid())
+        let live = self.cluster.api.get_optional(&path).await?.map(Object::from);
+        Ok(live.filter(|live| live.uid() == parent.uid()))
     }
 
     /// Sends a write whose reply is not for the store, such as a dry run.
-    pub(super) async fn send(
+    pub(crate) async fn send(
         &self,
         verb: Verb<'_>,
         path: &str,
@@ -377,7 +398,7 @@ impl ChildClient {
     }
 
     /// Like [`warn`](Self::warn), for what each run of the handler would find again.
-    pub(super) fn warn_once(&self, reason: &'static str, message: &str) {
+    pub(crate) fn warn_once(&self, reason: &'static str, message: &str) {
         let is_new = self.parent_state.lock().note_warning(fingerprint((reason, message)));
         if is_new {
             self.warn(reason, message);

@@ -10,6 +10,7 @@ mod backend;
 mod brake;
 pub(crate) mod claim;
 mod client;
+mod conditional;
 mod ensure;
 mod memory;
 pub(crate) mod places;
@@ -28,16 +29,18 @@ use kube::Resource;
 use operator_core::{children::Desired, object::Object, resource::ResourceId};
 use serde::Serialize;
 
+pub(crate) use self::client::{ChildClient, is_outage};
 pub use self::report::SyncReport;
 use self::{
     backend::{Backend, Given},
-    client::{ChildClient, name_of},
+    client::name_of,
+    conditional::Precondition,
     memory::InMemory,
 };
 use crate::{
     Permanent,
     decode::{BadStatus, Decodable, Decoded, decode_with},
-    handler::{Context, Extract, Needs, ObjectExtractor, undeclared},
+    handler::{Context, Extract, Needs, ObjectExtractor},
     object_name::ObjectName,
 };
 
@@ -88,6 +91,8 @@ struct ChildPolicy {
     adopt: Option<Predicate>,
     keep: bool,
     recreate: bool,
+    /// Set by `ChildClient::apply_if_unchanged`.
+    precondition: Option<Precondition>,
 }
 
 impl ChildPolicy {
@@ -480,12 +485,6 @@ impl<K: Resource<DynamicType = ()> + 'static> Extract for Children<K> {
     }
 
     fn extract(context: &Context) -> Result<Self> {
-        let resource =
-            context.cluster()?.resource(&ResourceId::of::<K>()).map(|resource| resource.index);
-        let resource = resource.filter(|index| {
-            context.scope().is_ok_and(|(_, parents)| parents.child_kinds.contains(index))
-        });
-        let client = ChildClient::new(context, resource.ok_or_else(|| undeclared("Children"))?)?;
-        Ok(Self { backend: Backend::Cluster(client), ..Self::default() })
+        Ok(Self { backend: Backend::Cluster(ChildClient::of::<K>(context)?), ..Self::default() })
     }
 }

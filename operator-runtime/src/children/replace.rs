@@ -28,10 +28,13 @@ impl ChildClient {
         live: &LiveChild,
         propagation: Propagation,
     ) -> Result<Step> {
-        let carried = replacement::carried(&request.desired.to_value(), live, propagation);
+        let mut carried = replacement::carried(&request.desired.to_value(), live, propagation);
         let mut body = self.new_body(request);
         if let Some(carried) = &carried {
             patch::merge(&mut body, carried);
+        }
+        if let Some(precondition) = &request.policy.precondition {
+            patch::merge(carried.get_or_insert_default(), &precondition.carried);
         }
         self.check_successor(request, live, body)
             .await
@@ -89,7 +92,7 @@ impl ChildClient {
     }
 
     /// What the child of this name has yet to take over from its predecessor.
-    pub(super) fn carried_for(&self, name: &ObjectName) -> Option<Value> {
+    pub(crate) fn carried_for(&self, name: &ObjectName) -> Option<Value> {
         let state = self.parent_state.lock();
         let carried = &state.record.notes().carried;
         if carried.is_empty() { None } else { carried.get(&self.name_in_record(name)).cloned() }

@@ -9,6 +9,7 @@ use operator_core::{
     planner::HandlerKind,
     resource::ResourceId,
     stored::mark::{BodyDigest, Mark},
+    workloads::{names::LONGEST_STATEFUL_SET_NAME, restart_on::has_unsalted_digest},
 };
 use serde_json::Value;
 
@@ -23,6 +24,39 @@ pub(super) struct Request<'a> {
     /// For a new child. It lacks the digest of the body, which only a write needs.
     pub(super) mark: Mark,
     pub(super) policy: &'a ChildPolicy,
+}
+
+impl Request<'_> {
+    /// Whether the desired object may be applied over this state of the child.
+    pub(super) fn is_meant_for(&self, live: Option<&LiveChild>) -> bool {
+        let live = live.map(|live| &live.object);
+        self.policy.precondition.as_ref().is_none_or(|precondition| precondition.holds_for(live))
+    }
+}
+
+/// Refuses a workload that the server would take, but that would do harm.
+pub(super) fn check_workload(
+    desired: &Desired<'_>,
+    json: &[u8],
+    resource: &ResourceId,
+) -> Result<(), Permanent> {
+    let name = desired.meta("name").unwrap_or_default();
+    if resource.group == "apps"
+        && resource.plural == "statefulsets"
+        && name.len() > LONGEST_STATEFUL_SET_NAME
+    {
+        return Err(Permanent::new(format!(
+            "the StatefulSet {name} would get no pods, since its name has more than \
+             {LONGEST_STATEFUL_SET_NAME} characters; name it with `child_name`"
+        )));
+    }
+    if !resource.holds_data() && has_unsalted_digest(json) {
+        return Err(Permanent::new(format!(
+            "cannot apply {name}: `restart_on` was given a Secret that has no UID, so a password \
+             could be guessed from the pod; give it the Secret that `apply`, `ensure` or `Refs` returns"
+        )));
+    }
+    Ok(())
 }
 
 pub(super) fn parse<'a>(json: &'a [u8], resource: &ResourceId) -> Result<Desired<'a>, Permanent> {

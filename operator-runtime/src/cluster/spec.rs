@@ -37,6 +37,8 @@ pub(crate) enum View {
     /// The objects that handlers read through `Refs`. They are in `Resource::references`, and the
     /// store stays empty.
     References,
+    /// The pods or the claims that `Members` has labelled.
+    Members,
     /// The Namespaces that may be in the operator's scope.
     Scope,
 }
@@ -50,6 +52,7 @@ impl View {
             Self::Narrowed { metadata_only: false } => "cache",
             Self::Narrowed { metadata_only: true } => "metadata cache",
             Self::References => "references",
+            Self::Members => "members",
             Self::Scope => "scope",
         }
     }
@@ -75,7 +78,7 @@ pub(crate) struct ResourceSpec {
     pub(crate) index_types: Vec<TypeId>,
     /// Resources that this resource's handlers read through a `Cache` or an `Index`.
     pub(crate) read: Vec<ResourceIndex>,
-    /// Resources that this resource's reconcilers have a `watches(..)` on.
+    /// Resources that this resource's reconcilers have a `watches(..)` on, or that `Members` reads.
     pub(crate) watched: Vec<ResourceIndex>,
     /// Resources that this resource's handlers make children of.
     pub(crate) child_kinds: Vec<ResourceIndex>,
@@ -108,7 +111,7 @@ impl ResourceSpec {
 
     /// Whether every object that the server sends is needed.
     pub(crate) fn is_cached(&self) -> bool {
-        !self.caches.is_empty() || self.view == View::Scope
+        !self.caches.is_empty() || matches!(self.view, View::Scope | View::Members)
     }
 
     /// Whether some handler makes children of this kind.

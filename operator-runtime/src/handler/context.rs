@@ -155,6 +155,9 @@ pub(crate) struct ObjectScope {
     /// The objects that the handler's reads have left out, such as those that do not decode. `None`
     /// if the handler has no `Children`.
     pub(crate) omissions: Option<Arc<Omissions>>,
+    /// What to add to the message if the handler ends in `Waiting`: which member it has been offered.
+    /// `None` if the handler has no `Members`.
+    pub(crate) wait_note: Option<Arc<Mutex<Option<String>>>>,
     /// The channel on which the handler asks the object's worker to store a [`Checkpoint`]. `None`
     /// for a daemon, which has no worker of its own.
     pub(crate) checkpoints: Option<mpsc::Sender<CheckpointRequest>>,

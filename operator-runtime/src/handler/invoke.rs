@@ -123,13 +123,25 @@ async fn call(
             // The error's `Display` and `Drop` are user code too, and may panic.
             let error = Isolated::new(error);
             match panic::catch(|| fault_of(&error)) {
-                Ok(fault) => Err(fault),
+                Ok(fault) => Err(with_wait_note(fault, context)),
                 // The text of `panic` begins with "panicked:", which completes the sentence.
                 Err(panic) => Err(plain_fault(format!("its error's `Display` {panic}"))),
             }
         }
         Err(message) => Err(plain_fault(message)),
     }
+}
+
+/// A handler that waits before it stops a member need not say which member that is.
+fn with_wait_note(mut fault: Fault, context: &Context) -> Fault {
+    if matches!(fault.kind, FaultKind::Waiting(_))
+        && let Some(slot) = context.call.scope.as_ref().and_then(|scope| scope.wait_note.as_ref())
+        && let Some(note) = &*slot.lock()
+        && !fault.message.contains(note)
+    {
+        fault.message += &format!("; {note}");
+    }
+    fault
 }
 
 fn plain_fault(message: String) -> Fault {

@@ -62,6 +62,8 @@ pub struct Needs {
     pub(crate) caches: Vec<CacheKey>,
     /// The kind of each `Children`.
     pub(crate) children: Vec<ResourceId>,
+    /// Pods and claims, if the handler takes `Members`.
+    pub(crate) member_kinds: Vec<ResourceId>,
     /// The kind of each `Refs`.
     pub(crate) references: Vec<ResourceId>,
     /// The kind of each `Wake`.

@@ -24,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 use self::lifecycle::Manager;
 use crate::{
     Error,
-    cluster::Cluster,
+    cluster::{Cluster, View},
     commands::manifests,
     config::Config,
     election,
@@ -177,5 +177,8 @@ fn register_series(metrics: &Metrics, registry: &Registry) {
     }
     for spec in registry.specs().filter(|spec| spec.is_child_kind()) {
         metrics.register_children(&spec.id.to_string());
+    }
+    if registry.specs().any(|spec| spec.view == View::Members) {
+        metrics.register_members();
     }
 }

@@ -34,6 +34,10 @@ impl Metrics {
 
     pub(crate) fn count_child(&self, _resource: &str, _action: &'static str) {}
 
+    pub(crate) fn register_members(&self) {}
+
+    pub(crate) fn count_member(&self, _action: &'static str) {}
+
     pub(crate) fn lost_a_lease(&self) {}
 }
 

@@ -35,6 +35,10 @@ const RUN_OUTCOMES: [&str; 4] = ["success", "waiting", "error", "permanent"];
 /// `contested` when another writer keeps changing it.
 const CHILD_ACTIONS: [&str; 5] = ["created", "applied", "replaced", "pruned", "contested"];
 
+/// What `Members` has done: a member was `restarted` or `removed` by its handler, a pod that could not
+/// start was `replaced`, or a claim was `grown`.
+const MEMBER_ACTIONS: [&str; 4] = ["restarted", "removed", "replaced", "grown"];
+
 /// The outcome of a call of `Wake` that found an object, and queued it.
 const WAKE_QUEUED: &str = "queued";
 /// The outcome of a call of `Wake` that found no object to queue.
@@ -87,6 +91,8 @@ pub(crate) struct Metrics {
     pub(crate) wakes: Family<[OwnedLabel; 2], Counter>,
     /// What was done to children, by their `resource` and the `action`.
     pub(crate) children: Family<[OwnedLabel; 2], Counter>,
+    /// What was done to members, by the `action`.
+    pub(crate) members: Family<[Label; 1], Counter>,
     /// The Leases that expired, or that another replica took.
     pub(crate) leases_lost: Counter,
 }
@@ -100,6 +106,7 @@ impl Default for Metrics {
             client_requests: Family::default(),
             wakes: Family::default(),
             children: Family::default(),
+            members: Family::default(),
             leases_lost: Counter::default(),
         }
     }
@@ -160,6 +167,18 @@ impl Metrics {
     /// `action` is one of [`CHILD_ACTIONS`].
     pub(crate) fn count_child(&self, resource: &str, action: &'static str) {
         self.children.get_or_create(&child_labels(resource, action)).inc();
+    }
+
+    /// Starts the series of each action on members at zero.
+    pub(crate) fn register_members(&self) {
+        for action in MEMBER_ACTIONS {
+            self.members.get_or_create(&[("action", action)]).inc_by(0);
+        }
+    }
+
+    /// `action` is one of [`MEMBER_ACTIONS`].
+    pub(crate) fn count_member(&self, action: &'static str) {
+        self.members.get_or_create(&[("action", action)]).inc();
     }
 
     pub(crate) fn lost_a_lease(&self) {

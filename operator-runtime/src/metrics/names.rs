@@ -31,6 +31,7 @@ const BUILT_IN: &[(&str, Suffixes)] = &[
     ("operator_leases_lost", COUNTER),
     ("operator_limited_objects", GAUGE),
     ("operator_logins", COUNTER),
+    ("operator_members", COUNTER),
     ("operator_objects", GAUGE),
     ("operator_parked_objects", GAUGE),
     ("operator_paused_objects", GAUGE),

@@ -41,7 +41,7 @@ impl Registry {
         check::handlers(&functions, config)?;
         secrets::set_readable(&mut functions);
 
-        let mut watches = Watches::read_by(config, &functions)?;
+        let mut watches = Watches::read_by(config, &name, &functions)?;
         let kopf = match &config.kopf {
             Some(names) => Some(KopfKeys::new(names, &name).map_err(Error::Setup)?),
             None => None,

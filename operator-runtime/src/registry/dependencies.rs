@@ -24,6 +24,7 @@ impl Registry {
         for watch in &function.registration.watches {
             sources.extend(self.watch_behind(&watch.cache));
         }
+        sources.extend(self.member_kinds_of(function));
         sources.extend(self.caches_and_indexes_of(function));
         sources
     }
@@ -75,7 +76,8 @@ impl Registry {
                 }
             }
         }
-        let mut all_watched = BTreeSet::new();
+        let member_kinds = functions.handlers.iter().flat_map(|it| self.member_kinds_of(it));
+        let mut all_watched: BTreeSet<_> = member_kinds.collect();
         for (watched, follower) in links {
             all_watched.insert(watched);
             self.by_resource[watched.0].followers.push(follower);
@@ -132,6 +134,14 @@ impl Registry {
     fn child_kinds_of(&self, function: &Function) -> Vec<ResourceIndex> {
         let kinds = &function.registration.needs.children;
         kinds.iter().filter_map(|id| self.find(id)).map(|functions| functions.spec.index).collect()
+    }
+
+    /// The watches behind the `Members` of `function`.
+    fn member_kinds_of(&self, function: &Function) -> Vec<ResourceIndex> {
+        let kinds = &function.registration.needs.member_kinds;
+        let watches =
+            self.specs().filter(|spec| spec.view == View::Members && kinds.contains(&spec.id));
+        watches.map(|spec| spec.index).collect()
     }
 
     /// The watch that fills a `Cache` or a `watches(..)`.

@@ -8,7 +8,7 @@
 
 use std::collections::BTreeMap;
 
-use operator_core::{client::Selection, resource::ResourceId};
+use operator_core::{client::Selection, name::OperatorName, resource::ResourceId};
 
 use super::Function;
 use crate::{
@@ -40,7 +40,11 @@ pub(super) struct Watches {
 impl Watches {
     /// The watches that `functions` read from. [`add_function`](Self::add_function) adds the watch
     /// of a function's own objects.
-    pub(super) fn read_by(config: &Config, functions: &[Function]) -> Result<Self, Error> {
+    pub(super) fn read_by(
+        config: &Config,
+        operator: &OperatorName,
+        functions: &[Function],
+    ) -> Result<Self, Error> {
         let mut watches =
             Self { by_view: BTreeMap::new(), stored_whole: stored_whole(config, functions) };
         for (cache, options) in &config.caches {
@@ -50,6 +54,10 @@ impl Watches {
         }
         for function in functions {
             watches.add_reads_of(function, config);
+            for id in &function.registration.needs.member_kinds {
+                watches.get_or_add(id, View::Members).selection =
+                    Selection { labels: operator.member_label(), ..Selection::default() };
+            }
         }
         // With a pattern or a selector, the operator must follow namespaces as they come and go.
         if config.namespaces.fixed().is_none() {

@@ -71,6 +71,7 @@ impl Scrape {
         self.register("client_requests", "Requests through Client", &metrics.client_requests);
         self.register("wakes", "Calls of Wake", &metrics.wakes);
         self.register("children", "What the operator did to children", &metrics.children);
+        self.register("members", "What the operator did to members", &metrics.members);
         self.register("leases_lost", "Leases that ran out or were taken", &metrics.leases_lost);
     }
 

@@ -110,7 +110,8 @@ pub(crate) enum ChildChange {
     Terminating(u64),
     /// The child no longer exists. The number is a hash of its UID.
     Gone(u64),
-    /// There were too many changes to list, or the wake for a change is being repeated.
+    /// There were too many changes to list, the wake for a change is being repeated, or a pod or a
+    /// claim of the child has changed.
     Unknown,
 }
 

@@ -10,16 +10,18 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use k8s_openapi::api::apps::v1::StatefulSet;
 use operator_core::{
     backoff::fingerprint,
     children::ParentLink,
     object::Object,
-    planner::{HandlerKind, Trigger},
+    planner::{HandlerKind, Related, Trigger},
     redact::one_line,
+    resource::ResourceId,
 };
 
 use crate::{
-    cluster::{Cluster, Resource},
+    cluster::{Cluster, Resource, View},
     handler::{Context, Env},
     panic,
     registry::{Follower, Registry},
@@ -48,7 +50,8 @@ pub(super) fn wake(
     which: Followers,
 ) {
     let followers = &registry.by_resource[resource.index].followers;
-    if followers.is_empty() && !resource.is_child_kind() {
+    let is_of_members = resource.view == View::Members;
+    if followers.is_empty() && !resource.is_child_kind() && !is_of_members {
         return;
     }
     // A creation or a deletion has one state, and any other change has two.
@@ -70,6 +73,9 @@ pub(super) fn wake(
 
     if resource.is_child_kind() {
         wake_parents(&env.cluster, resource, &states, delta, which);
+    }
+    if is_of_members && let Some(member) = states.last() {
+        wake_parent_of_member(&env.cluster, resource, member, delta);
     }
     for follower in followers {
         if which != Followers::WithMap || has_map(registry, follower) {
@@ -153,17 +159,40 @@ fn wake_parents(
 
     for parent in &parents {
         let must_claim = link.as_ref().is_some_and(|link| must_claim(parent, link));
-        let trigger = Arc::new(Trigger::Child(child_kind.related(&delta.entry.key)));
-        cluster.wake_with(parent, Priority::Live, |inbox| {
-            inbox.must_claim_children |= must_claim;
-            if inbox.children.len() < INBOX_LIMIT {
-                inbox.children.push((change, trigger));
-            } else {
-                // The inbox is full. One `Unknown` stands for all of its changes.
-                inbox.children = vec![(ChildChange::Unknown, trigger)];
-            }
-        });
+        wake_parent(cluster, parent, change, child_kind.related(&delta.entry.key), must_claim);
     }
+}
+
+/// A pod or a claim wakes the parent of the StatefulSet that its label names.
+fn wake_parent_of_member(cluster: &Cluster, kind: &Resource, member: &Object, delta: &Delta) {
+    if let Some(set_name) = member.label(&cluster.name.member_label())
+        && let Some(sets) = cluster.resource(&ResourceId::of::<StatefulSet>())
+        && let Some(entry) = sets.store.get(&store::key(member.namespace(), set_name))
+        && let Some(set) = entry.present()
+        && let Some(parent) = cluster.parent_of(sets, &Object::shared(&set.json.text()))
+    {
+        // The handler has to hear of its own deletion of a pod too.
+        wake_parent(cluster, &parent, ChildChange::Unknown, kind.related(&delta.entry.key), false);
+    }
+}
+
+fn wake_parent(
+    cluster: &Cluster,
+    parent: &Arc<StoreEntry>,
+    change: ChildChange,
+    child: Related,
+    must_claim: bool,
+) {
+    let trigger = Arc::new(Trigger::Child(child));
+    cluster.wake_with(parent, Priority::Live, |inbox| {
+        inbox.must_claim_children |= must_claim;
+        if inbox.children.len() < INBOX_LIMIT {
+            inbox.children.push((change, trigger));
+        } else {
+            // The inbox is full. One `Unknown` stands for all of its changes.
+            inbox.children = vec![(ChildChange::Unknown, trigger)];
+        }
+    });
 }
 
 /// Whether `parent` must label and annotate a child as its own again. That is so if the child has

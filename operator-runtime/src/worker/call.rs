@@ -121,6 +121,7 @@ impl Pass<'_> {
             parent_state: None,
             is_partial: false,
             omissions: None,
+            wait_note: if needs.member_kinds.is_empty() { None } else { Some(Arc::default()) },
             checkpoints: None,
             dependencies: None,
         };

@@ -5,7 +5,6 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use k8s_openapi::jiff::Timestamp;
 use operator_core::{
     object::Object,
     planner::{Reason, Rules, State},
@@ -122,8 +121,7 @@ fn quotes(text: &str, part: &str) -> bool {
 
 /// `None` if the object is not being deleted.
 pub(super) fn deletion(object: &Object, now: Time) -> Option<Symptom> {
-    let timestamp: Timestamp = object.meta("deletionTimestamp").as_str()?.parse().ok()?;
-    let age = now.since(Time(timestamp.as_millisecond().try_into().unwrap_or(0)));
+    let age = now.since(Time::parse(object.meta("deletionTimestamp"))?);
     let finalizers = object.finalizers().collect::<Vec<_>>().join(", ");
     // A pod that is stopping has no finalizer.
     let awaited = if finalizers.is_empty() { "its node" } else { &finalizers };

@@ -1,0 +1,18 @@
+//! Kubernetes' quantities, such as `500m` and `2Gi`. One amount has many spellings, so compare the
+//! numbers and never the texts.
+
+const DECIMAL: [&str; 8] = ["m", "", "k", "M", "G", "T", "P", "E"];
+const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+
+/// The quantity in thousandths. `None` if the text is no quantity.
+pub(crate) fn thousandths(quantity: &str) -> Option<f64> {
+    // An exponent, as in `1e9`, ends in a digit, and so stays with the number.
+    let number = quantity.trim_end_matches(char::is_alphabetic);
+    let suffix = &quantity[number.len()..];
+    let scale = if let Some(power) = BINARY.iter().position(|known| *known == suffix) {
+        1000.0 * 1024_f64.powi(power as i32 + 1)
+    } else {
+        1000_f64.powi(DECIMAL.iter().position(|known| *known == suffix)? as i32)
+    };
+    Some((number.parse::<f64>().ok()? * scale).round())
+}
