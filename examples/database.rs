@@ -5,13 +5,14 @@ use k8s_openapi::{
     api::{
         apps::v1::StatefulSet,
         batch::v1::Job,
-        core::v1::{PersistentVolumeClaim, Secret, Service},
+        core::v1::{PodTemplateSpec, Secret, Service},
     },
     apimachinery::pkg::apis::meta::v1::Condition,
 };
-use kube::api::Patch;
-use operator_runtime::prelude::*;
-use ring::digest::{SHA256, digest};
+use operator_runtime::{
+    prelude::*,
+    workloads::{PodOverride, child_name, restart_on},
+};
 use serde_json::{Value, from_value};
 
 const QUOTA_GIB: u32 = 1000;
@@ -37,6 +38,8 @@ struct DatabaseSpec {
     version: String,
     /// The name of a Secret with `tls.crt` and `tls.key`. A new certificate restarts the server.
     tls_secret: Option<String>,
+    /// A strategic merge patch for the server's pod, such as for its resources or its node.
+    pod_override: Option<PodOverride>,
 }
 
 fn default_version() -> String {
@@ -54,20 +57,17 @@ struct DatabaseStatus {
 }
 
 #[on::reconcile(condition = "Ready", replace, plannable)]
-#[rbac(PersistentVolumeClaim, get, patch)]
-#[allow(clippy::too_many_arguments)]
 async fn serve(
     db: &Database,
     referenced: Refs<Secret>,
     secrets: Children<Secret>,
     services: Children<Service>,
-    sets: Children<StatefulSet>,
+    members: Members,
     jobs: Children<Job>,
     monitors: Children<ServiceMonitor>,
-    client: Client,
 ) -> Result<DatabaseStatus> {
     let name = db.name_any();
-    let DatabaseSpec { size, version, tls_secret } = db.spec.clone();
+    let DatabaseSpec { size, version, tls_secret, .. } = db.spec.clone();
     ensure!(
         (1..=QUOTA_GIB).contains(&size),
         Permanent::new(format!("size must be 1 to {QUOTA_GIB} GiB"))
@@ -79,15 +79,14 @@ async fn serve(
     // The volume outlives the Database, so its password must too.
     secrets.keeping().ensure(&name, new_password).await?;
     services.apply(service(db)?).await?;
-    grow_claim(db, client).await?;
-    require_ready(&sets.recreating().apply(stateful_set(db, tls)?).await?)?;
+    members.apply(stateful_set(db, tls)?).await?.roll().await?;
     require_ready(&jobs.recreating().apply(migration(db)?).await?)?;
     if monitors.is_served() {
         let spec =
             json!({"selector": {"matchLabels": labels(db)}, "endpoints": [{"port": "metrics"}]});
         monitors.apply(ServiceMonitor::new(&name, json!({"spec": spec}))).await?;
     }
-    let endpoint = Some(format!("{name}.{}.svc:5432", db.namespace().unwrap_or_default()));
+    let endpoint = Some(format!("{}.{}.svc:5432", host(db), db.namespace().unwrap_or_default()));
     Ok(DatabaseStatus { endpoint, size: Some(size), version: Some(version), conditions: None })
 }
 
@@ -96,27 +95,25 @@ fn new_password() -> Result<Secret> {
     Ok(Secret { string_data: Some([("password".into(), password)].into()), ..Default::default() })
 }
 
-/// A StatefulSet's template sizes only new claims.
-async fn grow_claim(db: &Database, client: Client) -> Result<()> {
-    let claims =
-        Api::<PersistentVolumeClaim>::namespaced(client, &db.namespace().unwrap_or_default());
-    let name = format!("data-{}-0", db.name_any());
-    if let Some(claim) = claims.get_opt(&name).await?
-        && json!(claim.spec)["resources"] != resources(db)
-    {
-        let patch = Patch::Merge(json!({"spec": {"resources": resources(db)}}));
-        claims.patch(&name, &Default::default(), &patch).await?;
-    }
-    Ok(())
-}
-
 fn service(db: &Database) -> Result<Service> {
     let ports = json!([{"name": "postgres", "port": 5432}, {"name": "metrics", "port": 9187}]);
-    let metadata = json!({"name": db.name_any(), "labels": labels(db)});
+    let metadata = json!({"name": host(db), "labels": labels(db)});
     Ok(from_value(json!({"metadata": metadata, "spec": {"selector": labels(db), "ports": ports}}))?)
 }
 
 fn stateful_set(db: &Database, tls: Option<Secret>) -> Result<StatefulSet> {
+    let resources = json!({"requests": {"storage": format!("{}Gi", db.spec.size)}});
+    let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": resources});
+    let spec = json!({
+        "serviceName": host(db),
+        "selector": {"matchLabels": labels(db)},
+        "template": pod_template(db, tls)?,
+        "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": claim}],
+    });
+    Ok(from_value(json!({"metadata": {"name": child_name::<StatefulSet>(db, "")}, "spec": spec}))?)
+}
+
+fn pod_template(db: &Database, tls: Option<Secret>) -> Result<PodTemplateSpec> {
     let postgres = json!({
         "name": "postgres",
         "image": format!("postgres:{}", db.spec.version),
@@ -133,26 +130,23 @@ fn stateful_set(db: &Database, tls: Option<Secret>) -> Result<StatefulSet> {
     });
     let mut metadata = json!({"labels": labels(db)});
     metadata["labels"]["app.kubernetes.io/version"] = json!(db.spec.version);
-    let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": resources(db)});
-    let mut spec = json!({
-        "serviceName": db.name_any(),
-        "selector": {"matchLabels": labels(db)},
-        "template": {"metadata": metadata, "spec": {"containers": [postgres, exporter]}},
-        "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": claim}],
-    });
-    if let Some(tls) = tls {
-        serve_tls(&mut spec["template"], &tls)?;
+    let mut template = json!({"metadata": metadata, "spec": {"containers": [postgres, exporter]}});
+    if let Some(tls) = &tls {
+        serve_tls(&mut template, tls)?;
     }
-    Ok(from_value(json!({"metadata": {"name": db.name_any()}, "spec": spec}))?)
+    let mut template = from_value(template)?;
+    if let Some(tls) = &tls {
+        restart_on(&mut template, tls);
+    }
+    if let Some(pod_override) = &db.spec.pod_override {
+        pod_override.apply_to(&mut template)?;
+    }
+    Ok(template)
 }
 
 fn serve_tls(template: &mut Value, tls: &Secret) -> Result<()> {
-    let certificate = tls.data.as_ref().and_then(|data| data.get("tls.crt"));
-    let certificate =
-        certificate.context(Permanent::new(format!("Secret {} has no tls.crt", tls.name_any())))?;
-    let digest: String =
-        digest(&SHA256, &certificate.0).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-    template["metadata"]["annotations"] = json!({"db.example.com/certificate": digest});
+    let has_certificate = tls.data.as_ref().is_some_and(|data| data.contains_key("tls.crt"));
+    ensure!(has_certificate, Permanent::new(format!("Secret {} has no tls.crt", tls.name_any())));
     // PostgreSQL reads a key that root owns only through its group.
     template["spec"]["securityContext"] =
         json!({"fsGroup": 999, "fsGroupChangePolicy": "OnRootMismatch"});
@@ -172,21 +166,19 @@ fn migration(db: &Database) -> Result<Job> {
     let container = json!({
         "name": "migrate",
         "image": format!("postgres:{}", db.spec.version),
-        "command": ["psql", "--host", db.name_any(), "--username=postgres", "--command", sql],
+        "command": ["psql", "--host", host(db), "--username=postgres", "--command", sql],
         "env": [password(db, "PGPASSWORD")],
     });
     let spec = json!({"template": {"spec": {"restartPolicy": "Never", "containers": [container]}}});
-    Ok(from_value(
-        json!({"metadata": {"name": format!("{}-migration", db.name_any())}, "spec": spec}),
-    )?)
+    Ok(from_value(json!({"metadata": {"name": child_name::<Job>(db, "migration")}, "spec": spec}))?)
 }
 
 fn labels(db: &Database) -> Value {
-    json!({"db.example.com/name": db.name_any()})
+    json!({"db.example.com/name": child_name::<StatefulSet>(db, "")})
 }
 
-fn resources(db: &Database) -> Value {
-    json!({"requests": {"storage": format!("{}Gi", db.spec.size)}})
+fn host(db: &Database) -> String {
+    child_name::<Service>(db, "")
 }
 
 fn password(db: &Database, variable: &str) -> Value {

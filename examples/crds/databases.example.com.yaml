@@ -31,6 +31,13 @@ spec:
               A PostgreSQL server. Its password is the key `password` of the Secret with the
               same name.
             properties:
+              podOverride:
+                description: >-
+                  A strategic merge patch for the server's pod, such as for its resources or its
+                  node.
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               size:
                 description: The size of its volume, in GiB. It can only grow.
                 format: uint32

@@ -58,7 +58,8 @@ async fn is_ready_only_while_its_pod_is_and_migrates_each_version() {
         "17.6"
     );
     workloads.fail::<StatefulSet>("orders", "the disk is full").await.unwrap();
-    until_said(&harness, "0 of 1 pods are ready").await;
+    until_said(&harness, "orders-0 is not ready: its container postgres is in CrashLoopBackOff")
+        .await;
 }
 
 #[tokio::test]
@@ -177,8 +178,14 @@ async fn kstatus_never_calls_it_ready_early() {
             }
         }
         until_said(&harness, "StatefulSet orders is not ready").await;
-        workloads.succeed::<StatefulSet>("orders").await.unwrap();
-        until_said(&harness, "Job orders-migration is not ready").await;
+        // The controller and the operator take turns: a new revision, a deleted pod, a new pod.
+        let has_rolled = async || {
+            workloads.succeed::<StatefulSet>("orders").await.unwrap();
+            let conditions =
+                read(&harness, DATABASES, "orders").await["status"]["conditions"].take();
+            conditions.to_string().contains("Job orders-migration is not ready").then_some(())
+        };
+        until("the roll", has_rolled).await.unwrap();
         unready.push(read(&harness, DATABASES, "orders").await);
         workloads.succeed::<Job>("orders-migration").await.unwrap();
         assert_eq!(
@@ -311,7 +318,7 @@ async fn is_ready_again_with_its_password_and_its_children_after_a_restore() {
 const RELEASED: &str = include_str!("../../../tests/fixtures/children-586da0e.json");
 
 #[tokio::test]
-async fn an_upgrade_replaces_no_child_and_changes_no_pod_template() {
+async fn an_upgrade_replaces_no_child_and_restarts_no_pod() {
     let harness = harness!(shared_plane().await);
     let mut command = operator(&harness, &harness).await;
     let released: Vec<Value> = serde_json::from_str(RELEASED).unwrap();
@@ -333,11 +340,68 @@ async fn an_upgrade_replaces_no_child_and_changes_no_pod_template() {
         ));
     }
 
-    let _program = Program::start(&mut command).await;
+    workloads(&harness).step().await.unwrap();
+    before.push((PODS, "orders-0", read(&harness, PODS, "orders-0").await));
+
+    let program = Program::start(&mut command).await;
     let _running = workloads(&harness).run();
+    harness
+        .at(SETS)
+        .until("orders", |set| set["spec"]["updateStrategy"] == json!({"type": "OnDelete"}))
+        .await
+        .unwrap();
     harness.at(DATABASES).until("orders", is_ready).await.unwrap();
+    assert_eq!(program.complaints(), [""; 0]);
     let essence = |child: &Value| json!([child["metadata"]["uid"], child["spec"], child["data"]]);
-    for (collection, name, before) in before {
+    for (collection, name, mut before) in before {
+        if collection == SETS {
+            before["spec"]["updateStrategy"] = json!({"type": "OnDelete"});
+        }
         assert_eq!(essence(&read(&harness, collection, name).await), essence(&before));
     }
+}
+
+#[tokio::test]
+async fn inspect_and_plan_show_the_next_member_and_the_metrics_count_it() {
+    use k8s_openapi::api::apps::v1::StatefulSet;
+    let harness = harness!(shared_plane().await);
+    let mut command = operator(&harness, &harness).await;
+    let mut program = Program::start(&mut command).await;
+    let workloads = workloads(&harness);
+    let running = workloads.run();
+    harness.at(DATABASES).until("orders", is_ready).await.unwrap();
+    let run = |arguments: &[&str]| {
+        let mut command = Program::command(env!("CARGO_BIN_EXE_database"));
+        command.env("KUBECONFIG", harness.plane().kubeconfig()).args(arguments);
+        String::from_utf8(command.args(["-n", harness.namespace()]).output().unwrap().stdout)
+            .unwrap()
+    };
+
+    // The member is down, and so gets time to recover before the new pod override restarts it.
+    let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
+    let pod = harness.at(PODS).patch("orders-0/status", unready).await.unwrap();
+    let pod_override = json!({"spec": {"nodeSelector": {"disk": "ssd"}}});
+    harness
+        .at(DATABASES)
+        .patch("orders", json!({"spec": {"podOverride": pod_override}}))
+        .await
+        .unwrap();
+    until_said(&harness, "next to restart").await;
+    assert_says!(
+        run(&["inspect"]),
+        "orders-0 is not ready, and gets 10m to recover; orders-0 is next to restart"
+    );
+
+    program.stop().await;
+    drop(running);
+    workloads.succeed::<StatefulSet>("orders").await.unwrap();
+    assert_says!(run(&["plan"]), "DELETE pods", "orders-0) RESTARTS PODS");
+    assert_eq!(read(&harness, PODS, "orders-0").await["metadata"]["uid"], pod["metadata"]["uid"]);
+
+    let program = Program::start(&mut command).await;
+    let _running = workloads.run();
+    harness.at(DATABASES).until("orders", is_ready).await.unwrap();
+    assert_eq!(read(&harness, PODS, "orders-0").await["spec"]["nodeSelector"]["disk"], "ssd");
+    program.until_health("/metrics", 200, "operator_members_total{action=\"restarted\"} 1").await;
+    harness.until_event("MemberRestarted").await;
 }

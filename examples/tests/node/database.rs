@@ -42,7 +42,7 @@ fn is_ready(object: &Value) -> bool {
 }
 
 #[tokio::test]
-async fn serves_a_query_through_its_service_and_keeps_its_rows_when_its_pod_is_deleted() {
+async fn serves_a_query_and_keeps_its_rows_through_a_deleted_pod_and_a_bad_image() {
     let binary = Path::new(env!("CARGO_BIN_EXE_database"));
     images::operator(IMAGE, binary).unwrap();
     images::postgres(POSTGRES).unwrap();
@@ -69,6 +69,17 @@ async fn serves_a_query_through_its_service_and_keeps_its_rows_when_its_pod_is_d
     let sum = async || query(&namespace, "SELECT count(*), sum(id) FROM orders").await.ok();
     assert_eq!(until_within(PATIENCE, "an answer", sum).await.unwrap(), "1000|500500");
     namespace.until(DATABASES, "orders", is_ready).await;
+
+    // With `RollingUpdate`, the controller would never replace the crashing pod.
+    images::script("postgres:crashing", "exit 1").unwrap();
+    let databases = namespace.at(DATABASES);
+    databases.patch("orders", json!({"spec": {"version": "crashing"}})).await.unwrap();
+    let crashes =
+        |db: &Value| condition(db, "Ready")["message"].to_string().contains("CrashLoopBackOff");
+    namespace.until(DATABASES, "orders", crashes).await;
+    databases.patch("orders", json!({"spec": {"version": "17.5"}})).await.unwrap();
+    namespace.until(DATABASES, "orders", is_ready).await;
+    assert_eq!(until_within(PATIENCE, "an answer", sum).await.unwrap(), "1000|500500");
     assert_eq!(release.errors().await, [""; 0]);
     release.uninstall().await;
 }
