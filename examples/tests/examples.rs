@@ -17,7 +17,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use operator_testkit::Audited;
 use operator_tests::*;
 
-const EXAMPLES: [&str; 7] = [
+const EXAMPLES: [&str; 8] = [
     env!("CARGO_BIN_EXE_admission"),
     env!("CARGO_BIN_EXE_backup-watcher"),
     env!("CARGO_BIN_EXE_database"),
@@ -25,6 +25,7 @@ const EXAMPLES: [&str; 7] = [
     env!("CARGO_BIN_EXE_namespace-manager"),
     env!("CARGO_BIN_EXE_secret-replicator"),
     env!("CARGO_BIN_EXE_uptime"),
+    env!("CARGO_BIN_EXE_valkey"),
 ];
 
 fn required_flags(executable: &str) -> &'static [&'static str] {

@@ -2,3 +2,4 @@
 
 mod admission;
 mod database;
+mod valkey;

@@ -3,6 +3,7 @@
 mod edits;
 pub mod images;
 mod namespace;
+mod process;
 mod release;
 mod template;
 mod volumes;
@@ -12,7 +13,7 @@ use std::time::Duration;
 pub use xtask::node::{Image, output};
 
 pub use self::{
-    edits::EditStream, namespace::TestNamespace, release::Release,
+    edits::EditStream, namespace::TestNamespace, process::OperatorProcess, release::Release,
     template::the_templates_operator_loses_no_edit,
 };
 

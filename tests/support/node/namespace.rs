@@ -53,6 +53,25 @@ impl TestNamespace {
         }
     }
 
+    /// Sends SIGKILL to the pod's first container, and waits until the kubelet has noticed.
+    pub async fn kill_container(&self, pod: &Value) {
+        let id = &pod["status"]["containerStatuses"][0]["containerID"];
+        let mut kill = Command::new("ctr");
+        kill.args([
+            "task",
+            "kill",
+            "--signal=KILL",
+            id.as_str().unwrap().trim_start_matches("containerd://"),
+        ]);
+        run_beside(kill).await.unwrap();
+        let was_killed = |pod: &Value| {
+            let ended = &pod["status"]["containerStatuses"][0]["lastState"]["terminated"];
+            ended["containerID"] == *id && ended["exitCode"] == 137
+        };
+        let name = pod["metadata"]["name"].as_str().unwrap();
+        self.until("/api/v1/namespaces/NS/pods", name, was_killed).await;
+    }
+
     /// Runs kubectl in this namespace, and returns its output.
     pub async fn try_kubectl(&self, arguments: &[&str]) -> Result<String, String> {
         let mut kubectl = self.kubectl_command();

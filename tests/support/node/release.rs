@@ -95,14 +95,7 @@ impl Release {
     /// Sends SIGKILL to the leader's process. The kubelet then starts its container again.
     pub async fn kill_leader(&self) {
         let (holder, pod) = self.leader().await;
-        let container = pod["status"]["containerStatuses"][0]["containerID"].as_str().unwrap();
-        let mut kill = Command::new("ctr");
-        kill.args(["task", "kill", "--signal=KILL", container.trim_start_matches("containerd://")]);
-        run_beside(kill).await.unwrap();
-        let was_killed = |pod: &Value| {
-            pod["status"]["containerStatuses"][0]["lastState"]["terminated"]["exitCode"] == 137
-        };
-        self.namespace.until("/api/v1/namespaces/NS/pods", name(&pod), was_killed).await;
+        self.namespace.kill_container(&pod).await;
         self.until_another_leads(&holder).await;
     }
 
