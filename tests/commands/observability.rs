@@ -58,6 +58,8 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
         families.map(|line| line.split(' ').next().unwrap().to_owned()).collect();
     // Only an operator with children has this family. children/teardown.rs checks its series.
     assert!(served.insert("operator_children_total".into()));
+    // And only one with `Members` has this. The test of `database` checks its series.
+    assert!(served.insert("operator_members_total".into()));
     let table: String = include_str!("../../docs/monitoring.md")
         .lines()
         .filter(|line| line.starts_with("| `operator_") || line.starts_with("| `process_"))
