@@ -180,7 +180,7 @@ impl Demo<'_> {
         let plan = String::from_utf8_lossy(&output.stdout);
         let stderr = String::from_utf8_lossy(&output.stderr);
         print!("{plan}");
-        ensure!(plan.contains("RESTARTS PODS"), "the plan shows no restart: {stderr}");
+        ensure!(plan.contains("OUTDATES PODS"), "the plan outdates no pod: {stderr}");
 
         let image = first_image(self.read(POD).await?).context("the pod has no image")?;
         ensure!(image == "postgres:17.5", "the plan changed the pod's image to {image}");
