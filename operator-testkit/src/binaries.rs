@@ -30,7 +30,7 @@ const DEFAULT_VERSION: &str = "1.34.3";
 /// Where the envtest archives are published.
 const ARCHIVES: &str =
     "https://github.com/kubernetes-sigs/controller-tools/releases/download/envtest-v1.34.1";
-/// The Kubernetes release that those archives have.
+/// The minor version of those archives. They stand in for any patch version of it.
 const ARCHIVED_VERSION: &str = "1.34";
 /// Each platform that has an archive, and the published checksum of that archive.
 const ARCHIVE_SHA512: [(&str, &str); 4] = [

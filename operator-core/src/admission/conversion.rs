@@ -56,25 +56,25 @@ pub fn finish_conversion(original: &Value, converted: &mut Value) {
     }
 }
 
-/// The members of the status of `original` that an object of another version can have too, under
-/// their main names. `source_schema` is that of `original`, and `schema` that of the other version.
-/// The server prunes what the other version lacks inside such a member.
+/// The fields of `original`'s status that fit `target_schema` too. A field that is stored under a
+/// serde alias is returned under its own name. The server prunes what the target version lacks
+/// inside such a field.
 pub fn shared_status(
     original: &Value,
     source_schema: &Value,
-    schema: &Value,
+    target_schema: &Value,
 ) -> Map<String, Value> {
     let mut shared = Map::new();
-    let Some(status_schema) = schema["properties"].get("status") else { return shared };
+    let Some(status_schema) = target_schema["properties"].get("status") else { return shared };
     let mut status = original["status"].clone();
     use_main_names(&mut status, &source_schema["properties"]["status"]);
     for (name, value) in patch::members(&status) {
-        // A status that names no fields is a map, or free-form JSON.
-        let is_named = status_schema.get("properties").is_none_or(|it| it.get(name).is_some());
-        let found = misfits(schema, &json!({"status": {name: value}}));
+        // A status whose schema has no `properties` takes any field.
+        let is_allowed = status_schema.get("properties").is_none_or(|it| it.get(name).is_some());
+        let found = misfits(target_schema, &json!({"status": {name: value}}));
         let would_not_decode =
             found.iter().any(|misfit| matches!(misfit, Misfit::Invalid(_, "type" | "enum")));
-        if is_named && !would_not_decode && !value.is_null() {
+        if is_allowed && !would_not_decode && !value.is_null() {
             shared.insert(name.clone(), value.clone());
         }
     }

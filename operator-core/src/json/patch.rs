@@ -209,8 +209,8 @@ pub fn is_zero(value: &Value) -> bool {
 /// The fields that `sent` sets and `stored` lacks, which are those that the API server pruned. A
 /// field inside a list is named once, without an index.
 ///
-/// Set `with_zeros` for a custom resource. A built-in kind leaves out [zero values](is_zero), so
-/// there a missing zero has not been pruned.
+/// With `with_zeros`, a missing [zero value](is_zero) counts as pruned. Set it only for a custom
+/// resource, since a built-in kind leaves out zero values anyway.
 pub fn pruned(sent: &Value, stored: &Value, with_zeros: bool) -> Vec<FieldPath> {
     let mut search = PrunedFields { with_zeros, found: Vec::new() };
     search.compare(&[], sent, stored);

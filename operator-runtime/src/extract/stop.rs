@@ -7,8 +7,9 @@ use super::{Context, Extract, Needs};
 /// Says when a handler should end: the operator is shutting down, the object is being deleted, or
 /// a daemon's object has stopped matching.
 ///
-/// A handler that returns `Ok` is recorded as finished. To be called again after a restart, return
-/// an error. An error during a shutdown does not count against `retries`.
+/// A create, update or delete handler that returns `Ok` is recorded as finished. If it stops before
+/// its work is done, it must return an error, so that it runs again after a restart. An error during
+/// a shutdown does not count against `retries`. A daemon starts again after a restart in any case.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;

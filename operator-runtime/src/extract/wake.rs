@@ -122,8 +122,8 @@ impl Reconcilers {
         self.cluster.metrics.woke(&resource.label, has_found_object);
         for (index, handler) in resource.rules.indexed() {
             if matches!(handler.kind, HandlerKind::Reconcile) {
-                let readers: Vec<_> = entries.iter().map(|entry| (entry.clone(), index)).collect();
-                self.cluster.trigger(&readers, Trigger::Source((*self.woken_by).into()));
+                let to_wake: Vec<_> = entries.iter().map(|entry| (entry.clone(), index)).collect();
+                self.cluster.trigger(&to_wake, Trigger::Source((*self.woken_by).into()));
             }
         }
     }

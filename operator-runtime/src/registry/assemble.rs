@@ -101,8 +101,8 @@ impl Registry {
             handlers,
             indexers,
             followers: Vec::new(),
-            read_after_wake: Vec::new(),
-            read_after_wake_by: Vec::new(),
+            watches_that_may_lag: Vec::new(),
+            watches_that_may_lead: Vec::new(),
         });
     }
 

@@ -110,9 +110,9 @@ impl Registry {
             }
         }
         for (waker, read) in links {
-            if !self.by_resource[waker].read_after_wake.contains(&read) {
-                self.by_resource[waker.0].read_after_wake.push(read);
-                self.by_resource[read.0].read_after_wake_by.push(waker);
+            if !self.by_resource[waker].watches_that_may_lag.contains(&read) {
+                self.by_resource[waker.0].watches_that_may_lag.push(read);
+                self.by_resource[read.0].watches_that_may_lead.push(waker);
             }
         }
     }

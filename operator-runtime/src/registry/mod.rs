@@ -79,9 +79,9 @@ pub(crate) struct Functions {
     pub(crate) followers: Vec<Follower>,
     /// Other watches of the same kind that may lag behind this watch. A handler that this watch
     /// wakes reads a cache or an index that one of those watches fills. See `watch/catch_up.rs`.
-    pub(crate) read_after_wake: Vec<ResourceIndex>,
-    /// The reverse: the watches that have this watch in their `read_after_wake`.
-    pub(crate) read_after_wake_by: Vec<ResourceIndex>,
+    pub(crate) watches_that_may_lag: Vec<ResourceIndex>,
+    /// The reverse: the watches that have this watch in their `watches_that_may_lag`.
+    pub(crate) watches_that_may_lead: Vec<ResourceIndex>,
 }
 
 /// A reconciler that has a `watches(..)` on some resource.

@@ -33,7 +33,7 @@ impl Reflector<'_> {
     /// it stores the change later, finds the note and repeats the wake. Or it has stored the change
     /// already, and the handlers read the new state.
     pub(super) fn note_early_wake(&self, delta: &Delta, version: Version) {
-        let other_watches = &self.functions().read_after_wake;
+        let other_watches = &self.functions().watches_that_may_lag;
         if other_watches.is_empty() || self.concerns_only_its_author(delta) {
             return;
         }
@@ -45,8 +45,8 @@ impl Reflector<'_> {
     }
 
     /// Whether the change is a reconciler's own write of a child, and could wake no other
-    /// reconciler. Such a change needs no note. A reconciler is never woken by its own write: if it
-    /// wrote a timestamp, it would run for ever.
+    /// reconciler. Such a change needs no note. A reconciler is never woken by its own write.
+    /// Otherwise one that writes a timestamp would run for ever.
     fn concerns_only_its_author(&self, delta: &Delta) -> bool {
         // The store knew this state from the reply to a write, so the watch brought no news.
         let is_own_write = !delta.needs_pass && delta.after.is_some();
@@ -63,11 +63,11 @@ impl Reflector<'_> {
         })
     }
 
-    /// Wakes the handlers that may have run too early for a change of the object at `key`, which
-    /// this watch's cache and indexes now show as of `version`.
+    /// This watch's cache and indexes now have the object at `key` as of `version`. Wakes again the
+    /// handlers that may have read an older state.
     pub(super) fn repeat_early_wakes(&self, key: &str, version: Version) {
         let Self { env, registry, cluster, resource, .. } = *self;
-        let wakers = &self.functions().read_after_wake_by;
+        let wakers = &self.functions().watches_that_may_lead;
         if wakers.is_empty() {
             return;
         }
@@ -89,14 +89,14 @@ impl Reflector<'_> {
     /// Wakes each handler that has read the object at `key` through `Refs`, and also reads a cache
     /// or an index that this watch fills. `Refs` gets the object from the server, so that handler
     /// may have been ahead of every watch, and no watch has noted an early wake for it.
-    fn wake_readers_again(&self, references: &Resource, key: &str) {
-        let mut readers = references.references.readers(key);
+    fn wake_readers_again(&self, reference_watch: &Resource, key: &str) {
+        let mut readers = reference_watch.references.readers(key);
         readers.retain(|(entry, handler)| {
             let function = self.registry.by_resource[entry.resource].function(*handler);
             self.registry.caches_and_indexes_of(function).contains(&self.resource.index)
         });
         if !readers.is_empty() {
-            self.cluster.trigger(&readers, Trigger::Reference(references.related(key)));
+            self.cluster.trigger(&readers, Trigger::Reference(reference_watch.related(key)));
         }
     }
 
@@ -104,14 +104,15 @@ impl Reflector<'_> {
     /// is the fallback when no early wakes were noted: there was no room for them, or a whole
     /// namespace has left the scope.
     pub(super) fn wake_all_that_may_be_early(&self) {
-        if !self.functions().read_after_wake_by.is_empty() {
+        if !self.functions().watches_that_may_lead.is_empty() {
             related::wake_reconcilers(self.cluster, self.registry, self.resource);
         }
     }
 
-    /// Drops the notes of changes that this watch has passed without being sent them.
+    /// Drops the notes of changes that this watch will never receive: it is at a later version
+    /// already, or the namespace is no longer watched.
     pub(super) fn forget_early_wakes(&self) {
-        if self.functions().read_after_wake_by.is_empty() {
+        if self.functions().watches_that_may_lead.is_empty() {
             return;
         }
         let scope = self.cluster.namespaces();
