@@ -1,24 +1,27 @@
 //! Leaves the `caBundle` of a CRD's conversion webhook without a field manager.
 //!
 //! Helm 4 or `kubectl apply --server-side` applies the CRD's `spec.conversion`, and the operator or
-//! cert-manager then writes the `caBundle` into it. When a later release has one version, its apply
-//! removes the conversion, except for the fields that another manager owns. The server refuses the
-//! half conversion that is left.
+//! cert-manager then writes the `caBundle` into it. Say a later release has only one version, and
+//! so no conversion. Its apply removes `spec.conversion`, except for the `caBundle`, which another
+//! manager owns. The server refuses a conversion that has nothing but a bundle, so the upgrade
+//! fails.
 //!
-//! Giving the bundle to the applier is no way out, since each apply would then remove the bundle. A
-//! field with no manager does both things right: it stays while the conversion is applied, and goes
-//! with the conversion.
+//! Making Helm the bundle's manager would not help: Helm's manifest has no bundle, so each apply
+//! would remove the bundle. A field with no manager stays while the conversion is applied, and is
+//! removed together with the conversion.
 
 use serde_json::{Value, json};
 
 use crate::json::patch;
 
-/// The merge patch after which only the managers of a CRD's conversion `strategy` own any part of
-/// that conversion. `None` if that is so already. `metadata` is the CRD's.
+/// The merge patch that takes `spec.conversion` out of each `managedFields` entry, except the
+/// entries that own the conversion's `strategy`. `None` if there is nothing to take out. `metadata`
+/// is the CRD's.
 pub fn disown_ca_bundle(metadata: &Value) -> Option<Value> {
     let stored = patch::items(&metadata["managedFields"]);
     let entries: Vec<_> = stored.iter().cloned().filter_map(without_conversion).collect();
-    // The server ignores an empty list, so the patch would be sent again and again.
+    // The server ignores a patch that sets `managedFields` to an empty list. Such a patch would
+    // change nothing, and so be sent again and again.
     if entries == stored || entries.is_empty() {
         return None;
     }
@@ -27,7 +30,8 @@ pub fn disown_ca_bundle(metadata: &Value) -> Option<Value> {
     }))
 }
 
-/// `None` if the entry has no other fields.
+/// A `managedFields` entry without its fields of `spec.conversion`; `None` if it then owns nothing.
+/// An entry that owns the conversion's `strategy` is returned unchanged.
 fn without_conversion(mut entry: Value) -> Option<Value> {
     let conversion = &entry["fieldsV1"]["f:spec"]["f:conversion"];
     if conversion.is_null() || conversion.get("f:strategy").is_some() {

@@ -56,9 +56,9 @@ pub fn finish_conversion(original: &Value, converted: &mut Value) {
     }
 }
 
-/// The fields of `original`'s status that fit `target_schema` too. A field that is stored under a
-/// serde alias is returned under its own name. The server prunes what the target version lacks
-/// inside such a field.
+/// The fields of `original`'s status that fit `target_schema` too, and so can be copied to the
+/// converted object. A field that is stored under a serde alias is returned under its main name.
+/// Each field is returned whole: the server prunes any nested fields that the target version lacks.
 pub fn shared_status(
     original: &Value,
     source_schema: &Value,

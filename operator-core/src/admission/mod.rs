@@ -159,7 +159,8 @@ pub fn fields_match(filter: &Filter, old: Option<&Object>, object: &Object) -> b
     })
 }
 
-/// `value` is `None` if the field is absent. A filter that expects nothing accepts any value.
+/// Whether a field's `value`, which is `None` if the field is absent, is what the filter expects. A
+/// filter that expects nothing accepts any value.
 fn is_as_expected(expected: Option<&Expect>, value: Option<&Value>) -> bool {
     expected.is_none_or(|expected| expected.holds(value))
 }
@@ -189,8 +190,9 @@ pub fn changes(
     changes
 }
 
-/// A handler's `fields` can be anywhere in the object. A handler without any sees only changes to
-/// what users write and to the status, and not to metadata such as `resourceVersion`.
+/// The part of `object` in which to look for changes. For a handler with `fields` that is the whole
+/// object, since a field can be anywhere. For any other handler it is what users write and the
+/// status, without metadata such as `resourceVersion`.
 fn part_to_diff(object: &Object, fields: &[FieldPath]) -> Value {
     if fields.is_empty() {
         to_value(object.user_content_and_status())

@@ -4,13 +4,14 @@
 //! than the stored one. These would not survive that:
 //!
 //! - a field of the spec that the conversion functions do not carry;
-//! - a member of the status that only one of the versions has;
-//! - the use of an alias. The object would come back with the field's main name, and the server
+//! - a *member* of the status, which is a top-level field of it, that only one version has;
+//! - a serde alias in use. The object would come back with the field's main name, and the server
 //!   would refuse the user's unchanged manifest, which adds the alias beside it.
 //!
 //! So the converted object carries them in an annotation, the [`Note`], until it is converted back.
-//! The annotation's key ends in `/record`, and its value begins as a record's does. Every release of
-//! the SDK therefore takes it for bookkeeping, which is no edit and is not passed on to children.
+//! The annotation's key ends in `/record`, and its value begins with `{"v":`, like the record in
+//! which an operator stores its progress. Every release of the SDK therefore treats the note as a
+//! record: a change to the note does not count as an edit, and the note is not copied to children.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,16 +26,19 @@ use crate::{
     status::set_member,
 };
 
-/// All annotations of an object have 256 KiB together.
+/// The most bytes that a note keeps of one version. Kubernetes limits all annotations of an object
+/// to 256 KiB together.
 const LARGEST_NOTE: usize = 64 * 1024;
 
-/// The annotation. This is a stored format.
+/// The content of the annotation. It is stored in clusters, so its format must stay readable.
 #[derive(Serialize, Deserialize)]
 struct Note {
+    /// The version of this format.
     v: u8,
-    /// A copy of an object has its annotations. It gets the spec from them, but not the status.
+    /// The UID of the object that the note was written for. If a user copies the object with its
+    /// annotations, the UID differs: the copy gets the kept spec, but not the original's status.
     uid: Value,
-    /// By the `apiVersion` that the object has come from.
+    /// What is kept, by the `apiVersion` that the object was converted from.
     versions: BTreeMap<String, Kept>,
 }
 
@@ -45,17 +49,22 @@ struct Kept {
     /// The paths of the aliases that the object had.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     aliases: BTreeSet<String>,
+    /// The fields of the spec that the conversion functions lose.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     spec: Vec<LostField>,
+    /// The members of the status that the other version lacks wholly or in part, by name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     status: BTreeMap<String, Member>,
 }
 
+/// A member of the status that is kept in the note.
 #[derive(Serialize, Deserialize)]
 struct Member {
+    /// The whole value, in the version that the object was converted from.
     value: Value,
-    /// What the other version has of the value. If that has changed on the way back, somebody has
-    /// written the member in that version, and their value stays.
+    /// The part of `value` that the other version has; null if that version lacks the member. If
+    /// the member differs from this when the object is converted back, somebody has written the
+    /// member in the other version, and `value` is not restored.
     shown: Value,
 }
 
@@ -67,7 +76,7 @@ struct Member {
 )]
 pub struct TooLarge(String);
 
-/// One conversion.
+/// What is needed to restore and to write the note when one object is converted.
 pub struct RoundTrip<'a> {
     /// The annotation's key is made from this name.
     pub operator: &'a OperatorName,
@@ -75,17 +84,23 @@ pub struct RoundTrip<'a> {
     pub source_schema: &'a Value,
     /// The schema of the version that the object is converted to.
     pub target_schema: &'a Value,
-    /// The spec of the converted object, converted back. `None` if that has failed.
+    /// The spec that comes out when the converted object is converted straight back. Comparing it
+    /// with the original's spec shows which fields are lost. `None` if converting back has failed.
     pub returned_spec: Option<&'a Value>,
-    /// Whether the conversion functions have returned the status. Then it is theirs to keep whole.
+    /// Whether the conversion functions have returned a status. If so, they are responsible for all
+    /// of the status, and the note neither keeps nor restores any member.
     pub is_status_returned: bool,
-    /// The members of the status that each version has, whatever its schema says.
+    /// The members that the SDK itself adds to the status of each version. They are never lost, so
+    /// the note does not keep them even if a schema lacks them.
     pub common_members: &'a [&'a str],
 }
 
 impl RoundTrip<'_> {
-    /// Gives `converted` what has been kept of its version, and a note of what it lacks of
-    /// `original`. After an error, `converted` is complete, but its note is not.
+    /// Restores into `converted` what the note has kept from an earlier conversion out of the
+    /// target version. Then writes into the note what `converted` lacks of `original`.
+    ///
+    /// After an error, `converted` can still be used, but the note lacks the fields that were too
+    /// large.
     pub fn complete(&self, original: &Value, converted: &mut Value) -> Result<(), TooLarge> {
         let key = format!("conversion.{}/record", self.operator.as_str());
         let mut note = Note::read(original, &key);
@@ -107,7 +122,8 @@ impl RoundTrip<'_> {
         let is_too_large = |kept: &Kept| json!(kept).to_string().len() > LARGEST_NOTE;
         if is_too_large(&kept) {
             result = Err(TooLarge(source.clone()));
-            // The user has a manifest with the spec, but nobody else may know an id in the status.
+            // Drop the spec first. The user can apply the spec again from a manifest, but the
+            // status may have the only copy of a value, such as the ID of a cloud resource.
             kept.spec.clear();
             if is_too_large(&kept) {
                 kept.status.clear();
@@ -118,6 +134,8 @@ impl RoundTrip<'_> {
         result
     }
 
+    /// Puts the `kept` status, spec and aliases back into `converted`. A field that somebody has
+    /// edited in the other version keeps its edited value.
     fn restore(&self, kept: Kept, original: &Value, converted: &mut Value) {
         for (name, Member { value, shown }) in kept.status {
             if !self.is_status_returned && patch::same(&original["status"][&name], &shown) {
@@ -151,13 +169,15 @@ impl RoundTrip<'_> {
 }
 
 impl Note {
-    /// An empty note if the object has none.
+    /// Reads the note in the annotation `key`. The note is empty if that annotation is missing or
+    /// cannot be parsed.
     fn read(object: &Value, key: &str) -> Self {
         let uid = object["metadata"]["uid"].clone();
         let text = object["metadata"]["annotations"][key].as_str().unwrap_or_default();
         let Ok(mut note) = serde_json::from_str::<Self>(text) else {
             return Self { v: 1, uid, versions: BTreeMap::new() };
         };
+        // The object is a copy of another object, whose status it must not inherit.
         if note.uid != uid {
             note.uid = uid;
             for kept in note.versions.values_mut() {
@@ -167,7 +187,7 @@ impl Note {
         note
     }
 
-    /// An empty note is removed.
+    /// Stores the note in the annotation `key`, or removes that annotation if nothing is kept.
     fn write(mut self, object: &mut Value, key: &str) {
         self.versions.retain(|_, kept| {
             !kept.aliases.is_empty() || !kept.spec.is_empty() || !kept.status.is_empty()
@@ -186,6 +206,7 @@ fn api_version(object: &Value) -> String {
     object["apiVersion"].as_str().unwrap_or_default().into()
 }
 
+/// The schema of the field `name` in an object or a map; null if `schema` has no such field.
 fn field_schema<'a>(schema: &'a Value, name: &str) -> &'a Value {
     schema["properties"].get(name).unwrap_or(&schema["additionalProperties"])
 }

@@ -1,33 +1,39 @@
 //! Finds the fields of a spec that do not survive the way to another version and back.
 //!
-//! Say v2 has `spec.color`, and v1 has no place for it. The schemas do not show that, since a
-//! function may have renamed the field. So the converted object is converted back at once, and what
-//! is then missing or different is what the functions lose.
+//! Say v2 has `spec.color`, and v1 has no place for it. Comparing the schemas does not show the
+//! loss, since a conversion function may have stored the color under another name. So the converted
+//! object is converted back at once, as a trial. A field that is then missing or different is
+//! *lost*. `round_trip.rs` keeps the lost fields in an annotation, and restores them when the API
+//! server really converts the object back.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::json::patch;
 
-/// One such field. This is a stored format.
+/// A field of the spec that the conversion functions lose. It is stored in an annotation, so its
+/// format must stay readable.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct LostField {
     /// The keys that lead from the spec to the field. With none, it is the whole spec.
     path: Vec<String>,
+    /// The field's value before the conversion.
     value: Value,
-    /// What the functions made of the value. If they make something else of it on the real way
-    /// back, somebody has edited the field in the other version, and their value stays.
+    /// The field's value after the trial conversion there and back; null if the field was missing.
+    /// If the real conversion back gives another value, somebody has edited the field in the other
+    /// version, and that edit is not overwritten.
     returned: Value,
 }
 
-/// The fields of `spec` that `returned`, the same spec after a round trip, has lost. `schema` is the
-/// spec's.
+/// The fields of `spec` that are missing or different in `returned`, which is the same spec after a
+/// round trip. `schema` is the schema of the spec.
 pub(super) fn lost_fields(spec: &Value, returned: &Value, schema: &Value) -> Vec<LostField> {
     let mut search = Search::default();
     search.compare(&without_nulls(spec), &without_nulls(returned), schema);
     search.lost
 }
 
+/// The state of one search for lost fields.
 #[derive(Default)]
 struct Search {
     /// The keys that lead to the value that is being compared.
@@ -36,12 +42,15 @@ struct Search {
 }
 
 impl Search {
+    /// Adds to `lost` the parts of `value` that `returned` lacks. A map is compared key by key, and
+    /// any other value is lost as a whole.
     fn compare(&mut self, value: &Value, returned: &Value, schema: &Value) {
         if contains(returned, value) {
             return;
         }
-        // An enum that has gained a key has come back as another variant. The fields of two
-        // variants must not be mixed, so it counts as one value.
+        // Say the enum `{Bucket: ..}` comes back as `{Disk: ..}`. Restoring only the key `Bucket`
+        // would give a value with two variants. So an enum that has gained a key is lost as a
+        // whole.
         let is_enum = ["oneOf", "anyOf", "not"].iter().any(|keyword| schema.get(keyword).is_some());
         let has_gained_a_key = patch::members(returned).any(|(key, _)| value.get(key).is_none());
         if !value.is_object() || !returned.is_object() || (is_enum && has_gained_a_key) {
@@ -57,7 +66,8 @@ impl Search {
     }
 }
 
-/// Whether `whole` has all of `part`. It may have more fields, such as the type's defaults.
+/// Whether `whole` has all of `part`. `whole` may have more fields, such as the defaults that the
+/// Rust type fills in.
 fn contains(whole: &Value, part: &Value) -> bool {
     match (whole, part) {
         (_, Value::Null) => true,
@@ -84,6 +94,8 @@ impl LostField {
         let mut keys = self.path.iter().peekable();
         while let Some(key) = keys.next() {
             let Value::Object(fields) = field else { return };
+            // Only the lost field itself is added, and only if the trial had dropped it too. Any
+            // other key that is missing was removed by an edit.
             let may_be_added = keys.peek().is_none() && self.returned.is_null();
             if !may_be_added && !fields.contains_key(key) {
                 return;
@@ -98,9 +110,11 @@ impl LostField {
     }
 }
 
-/// For a list that has been edited: each item that is still as it was `returned` gets its value.
+/// Restores the untouched items of a list that somebody has edited in the other version. `values`
+/// are the original items, and `returned` the same items after the trial round trip. Each of
+/// `items` that equals a returned item is replaced by the matching original.
 fn restore_items(items: &mut [Value], values: &[Value], returned: &[Value]) {
-    // If the functions add or drop items, nothing tells which value an item had.
+    // If the conversion functions add or drop items, the two lists cannot be paired by position.
     if values.len() != returned.len() {
         return;
     }
