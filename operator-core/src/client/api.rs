@@ -27,7 +27,7 @@ use super::{
 };
 use crate::failure::{self, Cause, Failure, Reply, classify};
 
-/// More concurrent writes add no throughput, and cause 429s.
+/// The most writes in flight. More would add no throughput, and would cause 429s.
 const WRITES_IN_FLIGHT: usize = 16;
 /// The size in bytes from which an object counts as large.
 pub const LARGE_OBJECT: usize = 256 << 10;
@@ -69,15 +69,16 @@ struct Limits {
     bytes: usize,
 }
 
-/// Is told of each request that has ended, for the metrics.
+/// Counts the operator's own requests for the metrics.
 pub trait RequestObserver: Send + Sync {
-    /// One of the operator's own requests has ended.
+    /// Records a request that has ended. `failure` is `None` if the request succeeded.
     fn requested(&self, verb: &'static str, failure: Option<&Failure>);
 }
 
 /// Makes the operator's own requests, and limits how many writes are in flight.
 pub struct Api {
-    /// Sends through `session`. It is made once, since each kube client spawns a task.
+    /// A kube client that sends through `session`. It is made once, since each kube client spawns a
+    /// task.
     client: Client,
     session: Session,
     field_manager: String,
@@ -89,7 +90,8 @@ pub struct Api {
 }
 
 impl Api {
-    /// `field_manager` is the name under which the server records our writes.
+    /// Makes an `Api` that sends through `session`. `field_manager` is the name under which the
+    /// server records the operator's writes.
     pub fn new(session: Session, field_manager: &str) -> Self {
         let mut most_writes = WRITES_IN_FLIGHT;
         if session.batcher().is_some() {
@@ -199,8 +201,9 @@ impl Api {
         opened
     }
 
-    /// Waits for the permit that a caller needs during a [`write`](Self::write) to a
-    /// [`LARGE_OBJECT`].
+    /// Waits until there is room for another write to a [`LARGE_OBJECT`]. The caller must keep the
+    /// permit until its [`write`](Self::write) has returned. The semaphore is never closed, so the
+    /// result is never `None`.
     pub async fn large_write_permit(&self) -> Option<SemaphorePermit<'_>> {
         self.large_writes.acquire().await.ok()
     }
@@ -331,6 +334,7 @@ impl Api {
     }
 }
 
+/// Reads a reply whose HTTP code is not 2xx, and turns it into a failure.
 async fn classify_refusal(
     request: &failure::Request<'_>,
     response: Response<ReplyBody>,

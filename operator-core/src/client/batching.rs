@@ -28,7 +28,7 @@ use tokio::{
     net::TcpStream,
 };
 
-/// How many sockets may have something to read before all are read.
+/// The size of a batch: once this many sockets have something to read, all of them are read.
 pub(crate) const BATCH: usize = 8;
 /// The period of the timer, and so the longest that a reply waits to be read.
 const LONGEST_DELAY: Duration = Duration::from_millis(15);
@@ -41,6 +41,7 @@ pub(crate) struct Batcher {
     deferred: Mutex<Deferred>,
 }
 
+/// The wake-ups that have been collected and not yet passed on.
 #[derive(Default)]
 struct Deferred {
     /// The tasks whose sockets have something to read.
@@ -64,7 +65,7 @@ impl Drop for InBacklog<'_> {
     }
 }
 
-/// The task that flushes at intervals while there is a backlog.
+/// The task that passes on the deferred wake-ups at intervals, while there is a backlog.
 struct Timer {
     batcher: Weak<Batcher>,
 }
@@ -92,7 +93,8 @@ impl Drop for Timer {
 }
 
 impl Batcher {
-    /// Has replies read in batches for as long as the returned guard lives.
+    /// Adds the caller to the backlog, so that replies are read in batches until the returned guard
+    /// is dropped.
     pub(crate) fn join_backlog(self: &Arc<Self>) -> InBacklog<'_> {
         self.backlog.fetch_add(1, Ordering::SeqCst);
         let had_timer = std::mem::replace(&mut self.deferred.lock().has_timer, true);
@@ -147,6 +149,7 @@ pub(super) struct Batched {
     last_reader: Option<LastReader>,
 }
 
+/// The task that last read from a socket.
 struct LastReader {
     /// The task's own waker.
     waker: Waker,

@@ -8,13 +8,14 @@ use super::auth::{AuthError, ClientAuth};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Credentials {
-    /// A malformed token is reported when the session logs in, so that the constructors need not
-    /// return a `Result`.
+    /// The token or the certificate, or why the token is malformed. That error is reported when the
+    /// session logs in, so that the constructors need not return a `Result`.
     pub(crate) auth: Result<ClientAuth, AuthError>,
-    /// This and the fields below are set by the methods `expires_in`, `server` and
-    /// `certificate_authority`.
+    /// When the credentials stop working, from `expires_in`.
     pub(crate) expires: Option<SystemTime>,
+    /// The API server's URL, if it replaces that of the kubeconfig or the pod.
     pub(crate) server: Option<String>,
+    /// The server's CA as PEM, if the handler has given one.
     pub(crate) certificate_authority: Option<Vec<u8>>,
 }
 

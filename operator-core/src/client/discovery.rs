@@ -39,7 +39,8 @@ pub async fn is_served(api: &Api, id: &ResourceId) -> bool {
     matches!(discover(api, id).await, Ok(Discovered::Served(_)))
 }
 
-/// Another version in which the server has this resource.
+/// A version other than `id.version` in which the server has this resource; `None` if there is no
+/// such version.
 pub async fn other_version(api: &Api, id: &ResourceId) -> Result<Option<String>, Failure> {
     let group: Value = match api.get_as(&format!("/apis/{}", id.group)).await {
         Ok(group) => group,

@@ -1,4 +1,4 @@
-//! Asks the server for our user name, and refuses to run as `system:anonymous`.
+//! Asks the server for the operator's user name, and refuses to run as `system:anonymous`.
 //!
 //! Without this check at start-up, credentials that the server ignores would show only as a 403 on
 //! every request, which looks like a missing RBAC rule.
@@ -13,7 +13,7 @@ const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 /// How many 401s are retried. A server that has just started may not know service accounts yet.
 const TOLERATED_REFUSALS: u32 = 3;
 
-/// The user name that the server takes us for; empty if the reply names no user.
+/// Asks the server as which user the operator is logged in; empty if the reply names no user.
 pub async fn who_am_i(api: &Api) -> Result<String, Failure> {
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
     let reply = api.write_unqueued(Verb::CREATE, REVIEWS, &review).await?;
@@ -83,6 +83,6 @@ impl Retried for AskWhoAmI<'_> {
         }
     }
 
-    /// The watches already report a server that is unavailable.
+    /// Reports nothing, since the watches already report a server that is unavailable.
     fn report_retry(&mut self, _failure: Failure) {}
 }

@@ -6,8 +6,9 @@ use http::Uri;
 
 /// Whether `host`, perhaps with a port and a path after it, is this machine.
 ///
-/// The text is read by the parser that the connection uses. In `localhost:secret@other.host`, all
-/// before the `@` is a login, and the host is `other.host`.
+/// The text is parsed as a URL, just as the connection parses it. A check of the prefix would be
+/// fooled by `localhost:secret@other.host`, where all before the `@` is a login, and the host is
+/// `other.host`.
 pub fn is_loopback(host: &str) -> bool {
     let Ok(url) = format!("http://{host}").parse::<Uri>() else { return false };
     let Some(host) = url.host() else { return false };

@@ -25,13 +25,14 @@ use crate::backoff::fingerprint;
 
 /// The limit for all requests of one refresh together.
 const TIMEOUT: Duration = Duration::from_secs(20);
+/// The most bytes that a reply of the issuer may have.
 const REPLY_LIMIT: usize = 1 << 20;
 
 /// What is remembered from one login to the next.
 #[derive(Default)]
 pub(super) struct Oidc {
     /// The fingerprint of the tokens that the kubeconfig had when it was last read or written.
-    tokens_in_kubeconfig: Option<u64>,
+    kubeconfig_fingerprint: Option<u64>,
     /// The newest refresh token. The issuer may hand out another with each refresh.
     refresh_token: Option<SecretString>,
 }
@@ -41,7 +42,7 @@ pub(super) struct Oidc {
 struct Settings<'a>(&'a HashMap<String, String>);
 
 impl<'a> Settings<'a> {
-    /// An empty value counts as absent.
+    /// The value of a setting. An empty value counts as absent.
     fn get(self, key: &str) -> Option<&'a str> {
         self.0.get(key).map(String::as_str).filter(|value| !value.is_empty())
     }
@@ -67,9 +68,9 @@ impl Oidc {
     ) -> Result<ClientAuth, AuthError> {
         let settings = Settings(config);
         let tokens = fingerprint((settings.get("id-token"), settings.get("refresh-token")));
-        let has_new_tokens = self.tokens_in_kubeconfig != Some(tokens);
+        let has_new_tokens = self.kubeconfig_fingerprint != Some(tokens);
         if has_new_tokens {
-            self.tokens_in_kubeconfig = Some(tokens);
+            self.kubeconfig_fingerprint = Some(tokens);
             self.refresh_token = settings.get("refresh-token").map(Into::into);
         }
         if let Some(id_token) = settings.get("id-token") {
@@ -78,8 +79,8 @@ impl Oidc {
             // If the kubeconfig's token is not new, this login has come about because that token is
             // about to expire or was refused. The token is used again only if it was not refused
             // and there is no refresh token with which to get another.
-            let is_all_we_have = self.refresh_token.is_none() && reason != LoginReason::Refused;
-            if is_unexpired && (has_new_tokens || is_all_we_have) {
+            let may_use_again = self.refresh_token.is_none() && reason != LoginReason::Refused;
+            if is_unexpired && (has_new_tokens || may_use_again) {
                 return Ok(id_token);
             }
         }
@@ -107,7 +108,7 @@ impl Oidc {
         let tokens = json!({"id-token": id_token, "refresh-token": refresh_token});
         match store_in_auth_provider(located, &tokens) {
             Ok(()) => {
-                self.tokens_in_kubeconfig = Some(fingerprint((Some(id_token), refresh_token)))
+                self.kubeconfig_fingerprint = Some(fingerprint((Some(id_token), refresh_token)))
             }
             Err(why) => tracing::warn!(
                 target: LOG_TARGET,

@@ -12,7 +12,7 @@ use crate::{
     json::raw::{Page, RawObject},
 };
 
-/// The first page has few objects, since their size is not known yet.
+/// How many objects the first page asks for. They are few, since their size is not known yet.
 const FIRST_PAGE_OBJECTS: usize = 20;
 const MOST_PAGE_OBJECTS: usize = 500;
 /// The size that a page should have.
@@ -21,8 +21,8 @@ const TARGET_PAGE_BYTES: usize = 2 << 20;
 const MOST_PAGE_BYTES: usize = 8 << 20;
 /// By how much the number of objects is divided after a page was broken off.
 const SHRINK_FACTOR: usize = 8;
-/// The fewest objects that are asked for after a page has been read. With one object, the next page
-/// would no longer be held to [`MOST_PAGE_BYTES`].
+/// The fewest objects that `read` sets as the size of the next page. It is not 1, because `fetch`
+/// lets a page of one object exceed [`MOST_PAGE_BYTES`].
 const FEWEST_PAGE_OBJECTS: usize = 2;
 
 /// Which objects a list or a watch asks for, and how much of each.
@@ -66,8 +66,8 @@ pub struct Pages {
     page_size: usize,
     /// The `continue` token of the next page: empty for the first page, and `None` after the last.
     next_token: Option<String>,
-    /// The last page, whose buffer the next page reuses.
-    last_page: Bytes,
+    /// The page that was fetched most recently. The next page reuses its buffer.
+    previous_page: Bytes,
     /// The list's `resourceVersion`.
     pub version: String,
 }
@@ -80,7 +80,7 @@ impl Pages {
             selection,
             page_size: FIRST_PAGE_OBJECTS,
             next_token: Some(String::new()),
-            last_page: Bytes::new(),
+            previous_page: Bytes::new(),
             version: String::new(),
         }
     }
@@ -101,10 +101,10 @@ impl Pages {
             // smaller is allowed far more bytes.
             let can_shrink = self.page_size > 1;
             let most_bytes = if can_shrink { MOST_PAGE_BYTES } else { PAGE_LIMIT };
-            let buffer = std::mem::take(&mut self.last_page);
+            let buffer = std::mem::take(&mut self.previous_page);
             match api.page_over(&url, self.selection.metadata_only, buffer, most_bytes).await {
                 Ok(page) => {
-                    self.last_page = page.clone();
+                    self.previous_page = page.clone();
                     return Ok(Some(page));
                 }
                 Err(failure) if can_shrink && *failure.cause() == Cause::TooLarge => {
@@ -115,7 +115,8 @@ impl Pages {
         }
     }
 
-    /// Splits a page into its objects, and notes where the next page begins and how large it is.
+    /// Splits a page into its objects, and notes where the next page begins and how many objects to
+    /// ask for.
     pub fn read<'a>(&mut self, body: &'a [u8]) -> Result<Vec<RawObject<'a>>, Failure> {
         let Page { metadata, items } = Page::parse(body).ok_or_else(garbled)?;
         if !items.is_empty() {

@@ -20,8 +20,9 @@ use tokio::{
 
 use super::auth::{AuthError, ClientAuth, Located, exec};
 
+/// How long a plugin may run if it has no terminal.
 const TIMEOUT: Duration = Duration::from_secs(20);
-/// In a terminal, a person may have to answer the plugin.
+/// How long a plugin may run in a terminal, where a person may have to answer it.
 const INTERACTIVE_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long to go on reading after the plugin has exited. The output may never end, since a helper
 /// process that the plugin has left running keeps the pipes open.
@@ -101,7 +102,8 @@ async fn wait_for_exit(mut child: Child, output: &mut Output) -> io::Result<Exit
             }
         }
     };
-    // A helper process would be killed for writing to a closed pipe, so go on emptying the pipe.
+    // A process that the plugin has left running may still write to stderr. If the pipe were
+    // closed, SIGPIPE would kill that process, so go on emptying the pipe.
     if let Some(mut stderr) = stderr {
         tokio::spawn(async move { tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await });
     }

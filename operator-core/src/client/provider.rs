@@ -54,7 +54,9 @@ pub struct Provider {
 }
 
 impl Provider {
-    /// Finds the cluster. `login`, if given, replaces the user that was found with it.
+    /// Finds the cluster. If `login` is given, it supplies the credentials in place of the
+    /// kubeconfig's user or the pod's service account. `operator` is the operator's name, for the
+    /// `User-Agent` header.
     pub fn new(
         mut environment: Environment,
         login: Option<Box<dyn CredentialSource>>,
@@ -91,7 +93,8 @@ impl Provider {
         }
     }
 
-    /// Obtains credentials.
+    /// Obtains credentials from the login handler if there is one, and otherwise from the
+    /// kubeconfig or the pod.
     pub(super) async fn access(&mut self, reason: LoginReason) -> Result<Access, AuthError> {
         self.locate_again();
         let access = match &self.login {
@@ -136,6 +139,7 @@ impl Provider {
         Ok(Access { from_files, ..access })
     }
 
+    /// The token of the last login, without its `Bearer ` prefix.
     fn previous_token(&self) -> Option<&str> {
         let header = self.last_authorization.as_ref()?;
         Some(header.expose_secret().trim_start_matches("Bearer "))

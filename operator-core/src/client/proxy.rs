@@ -89,6 +89,8 @@ impl Proxy {
         Self::from_setting("HTTPS_PROXY", &url).map(Some)
     }
 
+    /// Parses the proxy's `url`. The error names the `setting`, and never quotes the URL, which may
+    /// have a password.
     fn from_setting(setting: &str, url: &str) -> Result<Self, AuthError> {
         Self::parse(url).ok_or_else(|| {
             AuthError(format!(
@@ -145,8 +147,9 @@ impl Proxy {
         Ok(Box::new(stream))
     }
 
-    /// Names the proxy, and flattens the error to text. A failed handshake with the proxy is then
-    /// not mistaken for a failed handshake with the server.
+    /// The error for a failed connection through the proxy. It names the proxy, and has the causes
+    /// only as text. Otherwise `transport.rs` would find a TLS error among the causes, and mistake
+    /// a failed handshake with the proxy for a failed handshake with the server.
     fn failed(&self, error: BoxError) -> io::Error {
         let outermost: &dyn std::error::Error = &*error;
         let causes = std::iter::successors(Some(outermost), |error| error.source());
@@ -177,7 +180,8 @@ fn entry_covers(entry: &str, host: &str, port: u16) -> bool {
     host_matches(listed_host, host) && (listed_port.is_empty() || listed_port == port.to_string())
 }
 
-/// `corp.io` matches itself and its subdomains. `.corp.io` and `*.corp.io` match only subdomains.
+/// Whether a host that is `listed` in `NO_PROXY` matches `host`. `corp.io` matches itself and its
+/// subdomains. `.corp.io` and `*.corp.io` match only subdomains.
 fn host_matches(listed: &str, host: &str) -> bool {
     match (ip_address(listed), ip_address(host)) {
         (Some(listed), Some(host)) => listed == host,

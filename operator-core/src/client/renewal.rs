@@ -54,6 +54,7 @@ const EARLIEST_RENEWAL: Duration = Duration::from_secs(300);
 /// program has passed in. Clones share the credentials.
 #[derive(Clone)]
 pub(super) struct LoggedIn {
+    /// The credentials with which requests are sent. A renewal replaces them.
     current: Arc<RwLock<Arc<ActiveCredentials>>>,
     /// Locked for the whole of a renewal.
     renewer: Arc<Mutex<Renewer>>,
@@ -69,8 +70,8 @@ pub(super) struct LoggedIn {
 struct ActiveCredentials {
     transport: Arc<Transport>,
     authorization: Option<HeaderValue>,
-    /// When the credentials become due. Both times are by the wall clock, which keeps counting
-    /// while a laptop sleeps.
+    /// When the credentials become due; `None` for never. This and `expires` are by the wall clock,
+    /// which keeps counting while a laptop sleeps.
     renew_at: Option<SystemTime>,
     expires: Option<SystemTime>,
     /// The server has answered a request with these credentials with something other than 401.
@@ -167,9 +168,9 @@ impl LoggedIn {
                         sent = renewed.send(replay).await;
                     }
                 }
-                // The server answered 401, and the provider's error tells the user more, such as
-                // why the exec plugin failed. After a failed handshake, the TLS error is returned
-                // instead.
+                // `sent` is `Ok`, so the server answered 401. The provider's error tells the user
+                // more than that, such as why the exec plugin failed. If the handshake failed
+                // instead, the TLS error is returned below.
                 Renewal::Failed(why) if sent.is_ok() => {
                     return Err(Failure::new(Cause::Expired, why.0));
                 }
@@ -188,7 +189,8 @@ impl LoggedIn {
         Failure::new(Cause::Unavailable, format!("{}; {advice}", error.failure.message()))
     }
 
-    /// Waits for a renewal if the credentials have expired, and starts one if they are due.
+    /// The credentials for the next request. If they have expired, this waits for a renewal. If
+    /// they are only due, it starts a renewal in the background.
     async fn credentials_to_send(&self) -> Arc<ActiveCredentials> {
         let active = self.current.read().clone();
         if has_passed(active.expires) {
@@ -201,10 +203,10 @@ impl LoggedIn {
         if has_passed(active.renew_at)
             && let Ok(mut renewer) = self.renewer.clone().try_lock_owned()
         {
-            let login = self.clone();
+            let logged_in = self.clone();
             let old = active.clone();
             tokio::spawn(async move {
-                login.renew_locked(&mut renewer, &old, LoginReason::Routine).await
+                logged_in.renew_locked(&mut renewer, &old, LoginReason::Routine).await
             });
         }
         active
@@ -212,11 +214,11 @@ impl LoggedIn {
 
     /// Waits for credentials that replace `old`.
     async fn renew(&self, old: Arc<ActiveCredentials>, reason: LoginReason) -> Renewal {
-        let login = self.clone();
+        let logged_in = self.clone();
         // A separate task, so that one cancelled caller does not abort the renewal for the others.
         let task = tokio::spawn(async move {
-            let mut renewer = login.renewer.lock().await;
-            login.renew_locked(&mut renewer, &old, reason).await
+            let mut renewer = logged_in.renewer.lock().await;
+            logged_in.renew_locked(&mut renewer, &old, reason).await
         });
         task.await.unwrap_or(Renewal::Skipped)
     }
@@ -234,7 +236,8 @@ impl LoggedIn {
             // Another request has renewed the credentials while this request waited for the lock.
             return Renewal::Renewed(current);
         }
-        // The last renewal has turned out well, so the back-off starts again from nothing.
+        // The last renewal has succeeded and the server has accepted its credentials, so reset the
+        // back-off.
         if old.was_accepted.load(Ordering::Relaxed) && renewer.last_error.is_none() {
             renewer.unsuccessful_renewals = 0;
         }
@@ -278,7 +281,7 @@ impl Renewer {
         if self.unsuccessful_renewals == 0 {
             return false;
         }
-        // The time seeds the jitter, so every request works out the same delay.
+        // The time of the last renewal seeds the jitter, so every request works out the same delay.
         let delay = Backoff::CONNECTION.delay(self.unsuccessful_renewals, last_renewal_at);
         last_renewal_at.elapsed() < delay
     }
@@ -332,12 +335,13 @@ impl ActiveCredentials {
 fn remaining_life(expires: SystemTime, now: SystemTime) -> Duration {
     match expires.duration_since(now) {
         Ok(life) => life.max(SHORTEST_LIFE),
-        // New credentials that have already expired suggest a wrong clock, so try them for a while.
+        // New credentials that have already expired suggest that this machine's clock is wrong, so
+        // use them for a while before asking again.
         Err(_) => REREAD_INTERVAL,
     }
 }
 
-/// `None` stands for "never".
+/// Whether `time` has come. `None` stands for "never".
 fn has_passed(time: Option<SystemTime>) -> bool {
     time.is_some_and(|time| time <= SystemTime::now())
 }

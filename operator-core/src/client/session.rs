@@ -35,14 +35,17 @@ enum Connection {
     /// The program has passed in its own client, which manages both.
     Given {
         client: Client,
-        /// The next request carries [`Reconnect`].
+        /// A request has timed out, so the next request carries [`Reconnect`].
         must_reconnect: Arc<AtomicBool>,
     },
 }
 
-/// An extension of a request, which asks for new connections. A program can pass in the client of
-/// another session, as from `Operator::connect`, and a kube client has no method that leads to the
-/// session behind it. Any other client ignores the extension.
+/// An extension of a request, which asks for new connections.
+///
+/// A program can pass in a kube client that itself sends through another session, such as the
+/// client from `Operator::connect`. That inner session owns the connections, and a kube client has
+/// no method that leads to it. So the outer session puts this extension on a request, and the inner
+/// session reconnects when it sees the extension. Any other client ignores it.
 #[derive(Clone)]
 struct Reconnect;
 
@@ -76,19 +79,19 @@ impl Session {
     /// The namespace of the kubeconfig's context, or of the pod.
     fn default_namespace(&self) -> &str {
         match &self.connection {
-            Connection::LoggedIn(login) => login.namespace(),
+            Connection::LoggedIn(logged_in) => logged_in.namespace(),
             Connection::Given { client, .. } => client.default_namespace(),
         }
     }
 
     /// Where the server and the credentials were found. `None` for the program's own client.
     pub fn origin(&self) -> Option<&str> {
-        self.login().map(LoggedIn::origin)
+        self.logged_in().map(LoggedIn::origin)
     }
 
     /// How often credentials were obtained, by outcome. Empty for the program's own client.
     pub fn logins(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        self.login().into_iter().flat_map(LoggedIn::logins)
+        self.logged_in().into_iter().flat_map(LoggedIn::logins)
     }
 
     /// Whether the writes of this session are dry runs.
@@ -99,33 +102,37 @@ impl Session {
     /// What delays replies under load, so that several are read together. `None` for the program's
     /// own client, whose sockets the SDK cannot reach.
     pub(super) fn batcher(&self) -> Option<&Arc<Batcher>> {
-        self.login().map(|login| &login.batcher)
+        self.logged_in().map(|logged_in| &logged_in.batcher)
     }
 
-    /// Makes later requests use new connections, unless the program has built its client by itself.
+    /// Makes later requests use new connections. This has no effect on a client that the program
+    /// has built without a session.
     pub(super) fn reconnect(&self) {
         match &self.connection {
-            Connection::LoggedIn(login) => login.reconnect(),
+            Connection::LoggedIn(logged_in) => logged_in.reconnect(),
             Connection::Given { must_reconnect, .. } => {
                 must_reconnect.store(true, Ordering::Relaxed)
             }
         }
     }
 
+    /// Sends a request. If the dry-run switch is on, the request goes through the dry run.
     pub(super) async fn send(
         &self,
         request: Request<Body>,
     ) -> Result<Response<ReplyBody>, Failure> {
         match self.dry_run_switch.dry_run() {
-            // The future of a dry run is large, and boxing keeps it out of every other request.
+            // The future of a dry run is large. Without the box, the future of every request would
+            // be as large.
             Some(dry_run) => Box::pin(dry_run.send(self, request)).await,
             None => self.send_as_it_is(request).await,
         }
     }
 
-    fn login(&self) -> Option<&LoggedIn> {
+    /// The SDK's own credentials and sockets; `None` for the program's own client.
+    fn logged_in(&self) -> Option<&LoggedIn> {
         match &self.connection {
-            Connection::LoggedIn(login) => Some(login),
+            Connection::LoggedIn(logged_in) => Some(logged_in),
             Connection::Given { .. } => None,
         }
     }
@@ -137,11 +144,11 @@ impl Server for Session {
         mut request: Request<Body>,
     ) -> Result<Response<ReplyBody>, Failure> {
         match &self.connection {
-            Connection::LoggedIn(login) => {
+            Connection::LoggedIn(logged_in) => {
                 if request.extensions_mut().remove::<Reconnect>().is_some() {
-                    login.reconnect();
+                    logged_in.reconnect();
                 }
-                login.send(request).await
+                logged_in.send(request).await
             }
             Connection::Given { client, must_reconnect } => {
                 if must_reconnect.swap(false, Ordering::Relaxed) {

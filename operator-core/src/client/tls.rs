@@ -61,15 +61,18 @@ pub(super) struct ClientCertificate {
 }
 
 impl TlsSettings {
-    /// Starts from kube's configuration, and replaces its checks of both certificates.
+    /// The rustls configuration for connections to `server`. It starts from kube's, and replaces
+    /// the checks of the server's certificate and of the client certificate.
     pub(super) fn client_config(&self, server: &http::Uri) -> Result<ClientConfig, AuthError> {
-        // With two providers compiled in, rustls panics unless one is installed. If the program has
-        // installed a provider already, this call fails and that provider stays.
+        // If two cryptography providers are compiled in, rustls panics unless one is installed as
+        // the default. If the program has installed a provider already, this call fails and that
+        // provider stays.
         let _ = tls_provider().install_default();
         let mut base = Config::new(server.clone());
         base.accept_invalid_certs = self.is_insecure;
-        // An empty list stops kube from loading the system's roots. An image without root
-        // certificates must still be able to use `kubectl proxy`.
+        // The system's roots are not needed in these cases, and an empty list stops kube from
+        // loading them. Loading would fail in an image without root certificates, even for plain
+        // HTTP to `kubectl proxy`.
         if self.authority.is_some() || self.is_insecure || server.scheme_str() == Some("http") {
             base.root_cert = Some(Vec::new());
         }
@@ -96,8 +99,9 @@ impl TlsSettings {
 }
 
 impl ClientCertificate {
-    /// Parses the pair, and checks that the key belongs to the certificate. rustls's own check
-    /// refuses a certificate of X.509 version 1. No error here quotes the key.
+    /// Parses the chain and the key, and checks that the key belongs to the certificate. rustls's
+    /// own check is not used, because it refuses a certificate of X.509 version 1. No error here
+    /// quotes the key.
     fn load(&self, provider: &CryptoProvider) -> Result<CertifiedKey, AuthError> {
         const SUPPORTED_KEYS: &str =
             "client-key must be RSA of 2048 to 4096 bits, ECDSA on P-256 or P-384, or Ed25519";
@@ -175,7 +179,8 @@ fn allowed_intermediates(root: &CertificateDer<'_>) -> Option<usize> {
     Some(path_length.map_or(usize::MAX, usize::from))
 }
 
-/// The checks that Go makes even of a certificate which the kubeconfig trusts.
+/// Checks that the certificate may be used for a server, and is valid now. Go checks this even for
+/// a certificate that the kubeconfig trusts.
 fn check_purpose_and_dates(certificate: &CertificateDer<'_>) -> Result<(), CertificateError> {
     const SERVER_PURPOSES: [ObjectIdentifier; 2] =
         [rfc5280::ID_KP_SERVER_AUTH, rfc5280::ANY_EXTENDED_KEY_USAGE];

@@ -56,8 +56,8 @@ pub struct Transport {
 
 /// One HTTP/2 connection, if the server offers HTTP/2.
 struct SharedConnection {
-    /// Every open reply has a clone of this `Arc`, so the other references count the streams in
-    /// use.
+    /// A pool is an `Arc`, of which every open reply has a clone. So the reference count, less this
+    /// field, is the number of streams in use.
     pool: Pool,
     made_at: Instant,
 }
@@ -103,7 +103,8 @@ impl Transport {
         self.shared.lock().retain(|connection| connection.made_at.elapsed() < TOO_NEW_TO_BE_DEAD);
     }
 
-    /// A shared connection with room for another stream; `None` if none can be made.
+    /// The pool of a shared connection with room for another stream. If all are full, a new pool is
+    /// made; `None` if that fails.
     fn shared_pool(&self) -> Option<Pool> {
         let mut connections = self.shared.lock();
         if let Some(connection) = connections.iter().find(|connection| connection.has_room()) {

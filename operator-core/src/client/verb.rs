@@ -7,15 +7,15 @@ use crate::json::{self, json_patch, patch};
 
 pub(super) const JSON_PATCH_TYPE: &str = "application/json-patch+json";
 
-/// What the field manager of the command `migrate` ends in. The operator's webhooks let those
-/// writes pass.
+/// The suffix of the field manager under which the command `migrate` writes. The operator's
+/// webhooks recognise those writes by it, and let them pass.
 pub const MIGRATOR: &str = "-migrate";
 
 /// A kind of write: what it does, under which field manager, and whether the server stores it.
 #[derive(Clone, Copy)]
 pub struct Verb<'a> {
     action: Action,
-    /// Appended to the operator's name, which gives the field manager.
+    /// The field manager is the operator's name followed by this suffix.
     manager_suffix: &'a str,
     /// The server refuses the write if it would prune a field.
     is_strict: bool,
@@ -46,7 +46,8 @@ impl<'a> Verb<'a> {
     /// It has a field manager of its own, so that the operator's next apply of the child does not
     /// remove the fields that the patch has set.
     pub const AMEND: Self = Self { manager_suffix: "-children", ..Self::MERGE };
-    /// A merge patch that only makes the server store the object again.
+    /// A merge patch of the command `migrate`. It leaves the object's content as it is, but makes
+    /// the server store the object again in the CRD's storage version.
     pub const MIGRATE: Self = Self { manager_suffix: MIGRATOR, ..Self::MERGE };
 
     const fn new(action: Action) -> Self {
@@ -58,7 +59,7 @@ impl<'a> Verb<'a> {
         Self { is_dry_run: true, ..self }
     }
 
-    /// The same write under the field manager whose name is the operator's and then `suffix`.
+    /// The same write, with the operator's name followed by `suffix` as its field manager.
     pub const fn with_manager_suffix(self, suffix: &'a str) -> Self {
         Self { manager_suffix: suffix, ..self }
     }
@@ -108,6 +109,7 @@ impl<'a> Verb<'a> {
         [path, "?fieldManager=", operator, &suffix, force, strict, dry_run].concat()
     }
 
+    /// The bytes of the request's body.
     pub(super) fn encode(self, body: &Value) -> Vec<u8> {
         match self.action {
             Action::Apply => json::to_yaml_safe(body),

@@ -62,6 +62,8 @@ impl ClientAuth {
         Ok(Self { identity: client_certificate_of(user)?, ..credentials })
     }
 
+    /// The user's bearer token, or else its user name and password; empty if it has neither.
+    ///
     /// As in kubectl, `tokenFile` takes precedence. If that file cannot be read or holds no valid
     /// token, the user's `token` is used instead.
     fn token_or_password_of(user: &AuthInfo) -> Result<Self, AuthError> {
@@ -102,7 +104,8 @@ fn client_certificate_of(user: &AuthInfo) -> Result<Option<(Vec<u8>, SecretStrin
     Ok(Some((certificate, String::from_utf8_lossy(&key).into_owned().into())))
 }
 
-/// The `exp` claim of a token in the form `header.claims.signature`. The server checks the rest.
+/// When a token in the form `header.claims.signature` expires, by its `exp` claim. The signature is
+/// not checked, since the API server does that.
 fn expiry_of_jwt(token: &str) -> Option<SystemTime> {
     let encoded = token.trim().split('.').nth(1)?;
     let json = BASE64_URL_SAFE_NO_PAD.decode(encoded.trim_end_matches('=')).ok()?;

@@ -116,7 +116,8 @@ pub(crate) fn credentials(stdout: &[u8], version: Option<&str>) -> Result<Client
     Ok(credentials)
 }
 
-/// Like kubectl, this accepts YAML as well as JSON.
+/// Parses a plugin's stdout; `None` if it is not a map. Like kubectl, this accepts YAML as well as
+/// JSON.
 fn parse_output(stdout: &[u8]) -> Option<Value> {
     let (text, ..) = encoding_rs::UTF_8.decode(stdout);
     let parsed: Value = match serde_json::from_str(&text) {
@@ -126,7 +127,7 @@ fn parse_output(stdout: &[u8]) -> Option<Value> {
     if parsed.is_object() { Some(parsed) } else { None }
 }
 
-/// An empty field counts as absent.
+/// A string in the `status` of an `ExecCredential`. An empty string counts as absent.
 fn status_field<'a>(credential: &'a Value, name: &str) -> Option<&'a str> {
     credential["status"][name].as_str().filter(|value| !value.is_empty())
 }
@@ -195,6 +196,7 @@ fn can_be_in_token(c: char) -> bool {
     c.is_ascii_alphanumeric() || "-_.+/=~".contains(c)
 }
 
+/// Whether `part` could be a token: it is long, and has a digit or a capital letter.
 fn looks_random(part: &str) -> bool {
     part.len() >= SHORTEST_RANDOM_WORD
         && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())

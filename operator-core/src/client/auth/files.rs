@@ -9,10 +9,12 @@ use encoding_rs::UTF_8;
 
 use super::AuthError;
 
-/// Bounds the memory if a path names the wrong file, such as a device that never ends.
+/// The most bytes that a file may have. This bounds the memory if a path names the wrong file, such
+/// as a device that never ends.
 const FILE_LIMIT: u64 = 16 << 20;
 
-/// A text file in UTF-8 or, with a byte order mark, UTF-16, which PowerShell writes.
+/// Reads a text file. It may be in UTF-8, or in UTF-16 with a byte order mark, which PowerShell
+/// writes.
 pub fn text(path: &Path) -> Result<String, AuthError> {
     let mut bytes = Vec::new();
     let file = File::open(path).map_err(|error| error_in(path, error))?;

@@ -140,6 +140,7 @@ impl Kubeconfig {
         Ok(Some(Entry { value: user, file }))
     }
 
+    /// Like `find`, but a missing entry is an error.
     fn require<T: DeserializeOwned>(
         &self,
         kind: &str,
@@ -189,8 +190,8 @@ impl Kubeconfig {
 
 /// Decodes the settings of one entry. The error names the field, and never quotes its value.
 fn decode<T: DeserializeOwned>(settings: &Value) -> Result<T, String> {
-    // An entry with only a name counts as empty. The user then gets an error that names what is
-    // missing, such as the cluster's `server`.
+    // An entry with only a name counts as empty, so that the error names the field that is missing,
+    // such as the cluster's `server`.
     let mut settings = settings.as_object().cloned().unwrap_or_default();
     // To kubectl an empty string means unset. An empty `cluster` stays, since a context cannot be
     // decoded without that field.
@@ -209,7 +210,8 @@ fn invalid(file: &Path, kind: &str, name: &str, why: &str) -> AuthError {
     AuthError(format!("{}: in the {kind} {name:?}, {why}", file.display()))
 }
 
-/// As for kubectl, a server without a scheme uses HTTPS only if some TLS setting is present.
+/// Puts a scheme before a `server` that has none. As in kubectl, the scheme is HTTPS if some TLS
+/// setting is present, and otherwise HTTP.
 fn add_missing_scheme(cluster: &mut Cluster, user: Option<&AuthInfo>) {
     let uses_tls = cluster.certificate_authority.is_some()
         || cluster.certificate_authority_data.is_some()

@@ -92,6 +92,7 @@ pub(crate) fn store_in_auth_provider(located: &Located, tokens: &Value) -> Resul
     stored
 }
 
+/// Rewrites the kubeconfig with `tokens` in the user's entry. The caller has made the lock file.
 fn store_while_locked(entry: &UserEntry, tokens: &Value) -> Result<(), AuthError> {
     let path = &entry.file;
     // kubectl may have changed the file since the login began, so read the file again.
@@ -111,6 +112,7 @@ fn store_while_locked(entry: &UserEntry, tokens: &Value) -> Result<(), AuthError
 fn replace(path: &Path, text: &str) -> std::io::Result<()> {
     let path = fs::canonicalize(path)?;
     let old = fs::metadata(&path)?;
+    // A rename would replace even a read-only file, so check the permissions here.
     if old.permissions().readonly() {
         return Err(std::io::ErrorKind::PermissionDenied.into());
     }

@@ -39,7 +39,8 @@ pub struct Environment {
     pub kubeconfig_list: Option<OsString>,
     /// The home directory.
     pub home: Option<PathBuf>,
-    /// `KUBERNETES_SERVICE_HOST` and `KUBERNETES_SERVICE_PORT`.
+    /// The API server's host and port in a pod: `KUBERNETES_SERVICE_HOST` and
+    /// `KUBERNETES_SERVICE_PORT`.
     pub service: Option<(String, String)>,
     /// Where a pod's token, CA and namespace are mounted.
     pub service_account: PathBuf,
@@ -167,7 +168,8 @@ fn variable(name: &str) -> Option<String> {
 }
 
 impl Located {
-    /// Picks the source as kubectl does: static credentials take precedence over a plugin.
+    /// Where the user's credentials come from. As in kubectl, static credentials take precedence
+    /// over a plugin.
     pub(crate) fn source(&self) -> Result<Source<'_>, AuthError> {
         let server = self.cluster.server.as_deref();
         let plain_http_host = server.and_then(|server| server.strip_prefix("http://"));

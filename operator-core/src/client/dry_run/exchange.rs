@@ -21,6 +21,7 @@ const LONGEST_WARNING: usize = 2000;
 /// The API server, as the dry run reaches it. [`Session`](crate::client::Session) implements this:
 /// it sends the request without passing it through the dry run a second time.
 pub(in crate::client) trait Server: Sync {
+    /// Sends `request` unchanged, so a write must already have been made a dry run.
     fn send_as_it_is(
         &self,
         request: Request<Body>,
@@ -36,7 +37,8 @@ pub(super) struct WholeReply {
 }
 
 impl WholeReply {
-    /// A reply that the server would have sent, had it stored the plan's earlier writes.
+    /// Makes up a reply, for a request that the server would answer differently had it stored the
+    /// plan's earlier writes.
     pub(super) fn made_up(status: StatusCode, body: &Value) -> Self {
         Self { status, body: body.to_string().into(), warnings: Vec::new() }
     }

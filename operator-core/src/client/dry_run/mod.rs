@@ -44,7 +44,8 @@ tokio::task_local! {
     static LISTER: Lister;
 }
 
-/// Who asks for a list. That decides whether the secret values in the list count as read.
+/// Who asks for a list or any other read. That decides whether the secret values in a list count as
+/// read by a handler, and whether a failed read makes the plan uncertain.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lister {
     /// `plan` itself lists objects, to fill the operator's cache. An object counts as read only
@@ -60,7 +61,8 @@ pub enum Lister {
 pub struct DryRunSwitch(Arc<OnceLock<DryRun>>);
 
 impl DryRunSwitch {
-    /// From now on, those sessions store nothing in the cluster.
+    /// Turns the dry run on. From now on, the sessions with this switch store nothing in the
+    /// cluster.
     pub fn turn_on(&self) -> &DryRun {
         self.0.get_or_init(|| DryRun {
             untraced: Arc::default(),
@@ -79,7 +81,8 @@ impl DryRunSwitch {
 /// A dry run in progress. It notes each write in the [`Trace`] of the task that made the write.
 pub struct DryRun {
     /// The trace for requests that belong to no object: those from `main`, from start-up handlers
-    /// and from tasks that handlers have spawned. What they have read may reach any handler.
+    /// and from tasks that handlers have spawned. A secret that such a request has read may reach
+    /// any handler, so these secret values are added to every object's trace.
     untraced: Arc<Mutex<Trace>>,
     /// The newest secret values of all traces. One object's handler can put such a value in a
     /// shared `State`, where another object's handler finds it.
@@ -91,7 +94,8 @@ pub struct DryRun {
 }
 
 impl DryRun {
-    /// Until this is called, only Secrets are known to have secret fields.
+    /// Sets which fields of which kinds are secret. Until this is called, only Secrets are known to
+    /// have secret fields.
     pub fn set_secret_kinds(&self, kinds: SecretKinds) {
         *self.secret_kinds.lock() = kinds;
     }
@@ -113,7 +117,8 @@ impl DryRun {
         (output, trace)
     }
 
-    /// Waits for the writes in flight, and takes the trace of those that belong to no object.
+    /// Waits for the writes in flight, and then takes the trace of the requests that belong to no
+    /// object.
     pub async fn untraced(&self) -> Trace {
         let _all_permits = self.in_flight.acquire_many(WRITES_IN_FLIGHT).await;
         let mut trace = std::mem::take(&mut *self.untraced.lock());
@@ -124,6 +129,7 @@ impl DryRun {
         trace
     }
 
+    /// The trace of the object that the current task handles, or else the `untraced` trace.
     fn current_trace(&self) -> Arc<Mutex<Trace>> {
         TRACE.try_with(Arc::clone).unwrap_or_else(|_| self.untraced.clone())
     }
@@ -181,8 +187,10 @@ impl DryRun {
         let target = match Treatment::of(method.as_str(), &path) {
             Treatment::Read => {
                 let response = self.read(server, &trace, request).await;
-                // `plan` deals with the failures of its own reads. A handler may take a failed read
-                // for a missing object, and then do what it would not do with an answer.
+                // `plan` reports the failures of its own reads elsewhere. But a handler may mistake
+                // a failed read, such as a 403, for a missing object. It then makes other writes
+                // than the deployed operator would, so the plan says that it cannot predict what
+                // follows.
                 if lister() == Lister::Handler
                     && let Some(why) = why_unanswered(&response)
                 {
@@ -207,6 +215,8 @@ impl DryRun {
         response
     }
 
+    /// Sends a write as a dry run, and notes its effect in `trace`. When a handler is called a
+    /// second time, a write that it has sent before gets the earlier reply and is not sent again.
     async fn write(
         &self,
         server: &impl Server,
@@ -214,15 +224,16 @@ impl DryRun {
         request: DryRequest,
         target: Target,
     ) -> Result<Response<ReplyBody>, Failure> {
-        let request_id = request.fingerprint();
-        let earlier_reply = trace.lock().reply_to_repeat(request_id);
+        let request_fingerprint = request.fingerprint();
+        let earlier_reply = trace.lock().reply_to_repeat(request_fingerprint);
         if let Some(reply) = earlier_reply {
             return Ok(reply.into_response());
         }
         let _permit = self.in_flight.acquire().await;
         if request.was_dry_already() {
-            // A real run would store nothing either. But `plan` tries out the changes of the
-            // handled object itself in this way, so the warnings count.
+            // The caller itself has asked for a dry run, so a real run would store nothing either,
+            // and no write is noted. The server's warnings are still noted, because `plan` uses
+            // such a request to try out the changes to the handled object.
             let response = server.send_as_it_is(request.into_http()).await?;
             if response.status().is_success() {
                 trace.lock().add_server_warnings(&target, &warnings_in(response.headers()));
@@ -233,12 +244,13 @@ impl DryRun {
         let sent = request.body();
         let outcome = request.try_out(server, trace, target).await?;
         if outcome.write.is_none() {
-            // The refusal may quote what was sent.
+            // The server has refused the write, and its message may quote secret values that were
+            // sent.
             self.note_secrets(&secrecy, &sent);
         }
         // The reply to a patch has the whole object, so the handler has now read the object.
         self.note_secrets(&secrecy, &outcome.reply.body);
-        trace.lock().record(request_id, outcome.reply.clone(), outcome.write);
+        trace.lock().record(request_fingerprint, outcome.reply.clone(), outcome.write);
         Ok(outcome.reply.into_response())
     }
 
@@ -275,11 +287,14 @@ impl DryRun {
     }
 }
 
+/// Who asks for the current task's reads.
 fn lister() -> Lister {
     LISTER.try_with(|lister| *lister).unwrap_or(Lister::Handler)
 }
 
-/// Why a read got no answer that the deployed operator is sure to get too.
+/// Why a read has failed, if the deployed operator might not fail in the same way: the server gave
+/// no reply, refused the credentials of `plan`, throttled the read or had an error. `None` for any
+/// other reply, such as a success or a 404.
 fn why_unanswered(response: &Result<Response<ReplyBody>, Failure>) -> Option<String> {
     let status = match response {
         Ok(response) => response.status(),
@@ -292,7 +307,8 @@ fn why_unanswered(response: &Result<Response<ReplyBody>, Failure>) -> Option<Str
     if is_turned_away || status.is_server_error() { Some(status.to_string()) } else { None }
 }
 
-/// Does nothing unless the current task runs inside [`DryRun::trace`].
+/// Applies `update` to the trace of the object that the current task handles. Outside
+/// [`DryRun::trace`] there is no such object, and this does nothing.
 fn update_object_trace(update: impl FnOnce(&mut Trace)) {
     let _ = TRACE.try_with(|trace| update(&mut trace.lock()));
 }

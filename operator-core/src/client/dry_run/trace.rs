@@ -17,7 +17,8 @@ use crate::{
     redact::Scrubber,
 };
 
-/// The limit on distinct writes, refusals, warnings and unpredicted effects, each counted by itself.
+/// The most distinct writes that a trace takes in. The refusals, the warnings and the unpredicted
+/// effects each have this limit too.
 const MOST_ENTRIES: usize = 10_000;
 /// The limit on the JSON from which secret values are collected. The scrubber stores each value in
 /// several encodings, which take many times the value's size.
@@ -98,12 +99,14 @@ pub enum Effect {
         before: Value,
         /// The new object.
         after: Value,
-        /// If not, the server could not try the new object out, and `after` is the request's body.
+        /// Whether `after` has the server's defaults. If not, the server could not try the new
+        /// object out, and `after` is the request's body.
         has_defaults: bool,
     },
-    /// The object, whose last state this is, would be deleted.
+    /// The object would be deleted. The value is the object as it is stored.
     Delete(Value),
-    /// A write to a subresource that is no part of the object, or the deletion of a collection.
+    /// A write whose effect cannot be shown as a change to an object, such as a Pod's `eviction` or
+    /// the deletion of a collection.
     Other(Method),
 }
 
@@ -139,7 +142,8 @@ impl Trace {
         }
     }
 
-    /// The object for whose lack the server has refused a write, if an earlier write creates it.
+    /// The missing object that caused `refusal`, if an earlier write of this trace would have
+    /// created that object. An example is a Namespace that was created only as a dry run.
     pub(super) fn creation_behind(&self, refusal: &Failure) -> Option<Target> {
         let creation = self.writes.iter().find(|write| {
             matches!(write.effect, Effect::Create(_)) && is_for_lack_of(refusal, &write.target)
@@ -148,12 +152,17 @@ impl Trace {
     }
 
     /// Records a write that was sent. `write` is `None` if the server refused it.
-    pub(super) fn record(&mut self, request_id: u64, reply: WholeReply, write: Option<DryWrite>) {
+    pub(super) fn record(
+        &mut self,
+        request_fingerprint: u64,
+        reply: WholeReply,
+        write: Option<DryWrite>,
+    ) {
         if let Some(write) = write {
             self.add_server_warnings(&write.target, &reply.warnings);
             self.add_write(write);
         }
-        self.replies.insert(request_id, reply);
+        self.replies.insert(request_fingerprint, reply);
     }
 
     fn add_write(&mut self, write: DryWrite) {
@@ -161,19 +170,20 @@ impl Trace {
             self.varying.push(write.target);
             return;
         }
-        // An earlier refusal has been got round, as when a child is replaced because its update was
-        // refused.
+        // The server has now accepted a write to this object, so an earlier refusal no longer
+        // matters. For example, a child's update was refused, and the child is replaced instead.
         if write.target.name.is_some() {
             self.refusals.remove(&write.target);
         }
         self.writes.push(write);
     }
 
-    /// The earlier reply to this request, if the request need not be sent again.
-    pub(super) fn reply_to_repeat(&self, request_id: u64) -> Option<WholeReply> {
+    /// While a handler is called a second time, the reply that the same request got earlier. `None`
+    /// means that the request must be sent.
+    pub(super) fn reply_to_repeat(&self, request_fingerprint: u64) -> Option<WholeReply> {
         match self.phase {
             Phase::Recording => None,
-            Phase::Repeating => self.replies.get(&request_id).cloned(),
+            Phase::Repeating => self.replies.get(&request_fingerprint).cloned(),
         }
     }
 

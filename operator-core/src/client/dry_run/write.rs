@@ -35,12 +35,12 @@ pub(super) struct DryRequest {
 pub(super) struct Outcome {
     /// The reply for the handler.
     pub(super) reply: WholeReply,
-    /// `None` if the server refused the write.
+    /// What the real write would do; `None` if the server refused the write.
     pub(super) write: Option<DryWrite>,
 }
 
 impl DryRequest {
-    /// The error says why the write cannot be made a dry run.
+    /// Changes a write into a dry run. The error says why that cannot be done.
     pub(super) fn new(mut head: Parts, mut body: Bytes) -> Result<Self, &'static str> {
         let query = head.uri.query();
         let mut was_dry_already =
@@ -112,7 +112,7 @@ impl DryRequest {
 
         let reply = exchange(server, self.into_http()).await?;
         if !reply.status.is_success() {
-            // An apply with a UID is meant for an object that exists.
+            // An apply with a UID is meant for an object that exists, so it would create nothing.
             let new_object = object.filter(|object| object["metadata"]["uid"].is_null());
             return Ok(after_refusal(trace, target, new_object, reply));
         }
@@ -135,7 +135,8 @@ impl DryRequest {
     }
 }
 
-/// Notes a write that the server has refused. `new_object` is what the write would create.
+/// Decides what a refused dry run means for the real write, and notes that in `trace`. `new_object`
+/// is the object that the write would create, if any.
 fn after_refusal(
     trace: &Mutex<Trace>,
     target: Target,
@@ -146,13 +147,15 @@ fn after_refusal(
     let refusal = classify(&failure::Request::new(), &answer).unwrap_or_else(garbled);
     let mut trace = trace.lock();
     let Some(needed) = trace.creation_behind(&refusal) else {
+        // A refusal that handlers expect, such as "already exists", is not worth reporting.
         if !is_plain_answer(&refusal, new_object.is_some()) {
             trace.add_refusal(target, refusal);
         }
         return Outcome { reply, write: None };
     };
-    // Say the handler has created a Namespace, and now puts a child into it. The server has not
-    // stored the Namespace, so only the dry run is refused.
+    // Say the handler has created a Namespace, and now puts a child into it. The server refuses the
+    // dry run because it has not stored the Namespace, but the real write might succeed. So the
+    // handler is told that the child was created.
     if trace.phase == Phase::Recording {
         let what = format!("whether the server accepts {target}, which needs the new {needed}");
         trace.add_unpredicted(what);
@@ -166,7 +169,8 @@ fn after_refusal(
     }
 }
 
-/// The reply to a create that the server could not try out. `object` must have `metadata`.
+/// Makes up the reply to a successful create, for an object that the server could not try out.
+/// `object` must have `metadata`.
 fn as_if_created(mut object: Value) -> WholeReply {
     let metadata = json!({
         "resourceVersion": null,
@@ -205,6 +209,8 @@ async fn create_again(
     if let Some(metadata) = body["metadata"].as_object_mut() {
         metadata.remove("resourceVersion");
     }
+    // The old object still holds its allocations, such as a Service's cluster IP, so the server
+    // would refuse a body that asks for them. A real delete would have freed them.
     let mut tried = body.clone();
     replacement::drop_allocations_of(&Object::from(before.clone()), &mut tried);
     let reply = dry_create(server, &target, &tried).await?;
@@ -213,7 +219,8 @@ async fn create_again(
     }
     let reply = WholeReply { warnings: reply.warnings, ..as_if_created(body.clone()) };
 
-    // Only under a name that is free does the server answer with its defaults.
+    // A 409 does not show which defaults the server would add. To learn them, try the create again
+    // under a name that is not taken.
     tried["metadata"]["name"] = probe_name(target.name.as_deref().unwrap_or_default()).into();
     let probed = dry_create(server, &target, &tried).await?;
     let effect = match json::parse(&probed.body) {
