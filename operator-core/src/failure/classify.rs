@@ -1,8 +1,8 @@
 //! Turns a reply of the API server into a [`Failure`].
 //!
-//! Kubernetes has no reason code for many causes, so this file matches the server's messages, and
-//! callers need not. tests/replies has real replies. An admission denial is looked for before the
-//! HTTP code, since a webhook can deny with any code.
+//! Kubernetes has no reason code for many causes. This file tells those apart by the text of the
+//! server's messages, so that no caller has to. tests/replies has real replies. An admission denial
+//! is looked for before the HTTP code, since a webhook can deny with any code.
 
 use std::time::Duration;
 
@@ -36,7 +36,8 @@ impl<'a> Request<'a> {
         Self { uid: Some(uid), ..self }
     }
 
-    /// The request was a JSON patch, whose failed `test` looks like any other invalid request.
+    /// The request was a JSON patch. A failed `test` in such a patch is a conflict, but the server
+    /// answers 422, as it does to an invalid request.
     pub fn json_patch(self) -> Self {
         Self { json_patch: true, ..self }
     }
@@ -113,11 +114,13 @@ fn failure_despite_success_code(request: &Request<'_>, body: &[u8]) -> Option<Fa
     None
 }
 
-/// Zero seconds mean that the server has asked for no delay.
+/// The delay that the server has asked for, up to the cap; `None` for zero seconds.
 fn retry_delay(seconds: u64) -> Option<Duration> {
     if seconds == 0 { None } else { Some(Duration::from_secs(seconds.min(LONGEST_RETRY_AFTER))) }
 }
 
+/// Classifies a failed request by its `Status`. If the reply was no `Status`, its text is in the
+/// `message` of `status`.
 pub(super) fn classify_status(request: &Request<'_>, status: &Status) -> Failure {
     // kube sets this reason when the body was not a Status.
     let is_from_kubernetes = status.is_failure() && status.reason != "Failed to parse error data";
@@ -222,12 +225,14 @@ fn cause_of_forbidden(status: &Status) -> Cause {
     }
 }
 
-/// The reply for a missing object names the object. The reply for a missing resource does not.
+/// Tells a missing object from a missing resource. Only the reply for a missing object names the
+/// object.
 fn cause_of_not_found(request: &Request<'_>, status: &Status) -> Cause {
     let names_an_object = status.details.as_ref().is_some_and(|details| !details.name.is_empty());
     if names_an_object && !request.unserved_subresource { Cause::Gone } else { Cause::NotServed }
 }
 
+/// The cause of a 409. A wrong UID means that the object was deleted and created again.
 fn cause_of_conflict(status: &Status) -> Cause {
     const WRONG_UID: [&str; 3] = ["UID in precondition", "UID in the precondition", "uid mismatch"];
     if status.reason == "AlreadyExists" {
@@ -239,6 +244,7 @@ fn cause_of_conflict(status: &Status) -> Cause {
     }
 }
 
+/// The cause of a 422.
 fn cause_of_unprocessable(request: &Request<'_>, status: &Status) -> Cause {
     let causes = listed_causes(status);
     let has_too_long_annotations = causes
@@ -257,7 +263,8 @@ fn cause_of_unprocessable(request: &Request<'_>, status: &Status) -> Cause {
     }
 }
 
-/// For a timeout or a 5xx, some of which are the request's own fault.
+/// The cause of a 408 or a 5xx. Most mean that the server is unavailable, but some are the
+/// request's own fault.
 fn cause_of_server_error(status: &Status) -> Cause {
     let message = &status.message;
     if lists_reason(status, "ResourceVersionTooLarge") {
@@ -268,7 +275,8 @@ fn cause_of_server_error(status: &Status) -> Cause {
     } else if message.starts_with("failed to create typed patch object")
         || message.starts_with("failed to convert new object")
     {
-        // Server-side apply answers 500 to a body that does not fit the schema, or has a bad quantity.
+        // Server-side apply answers 500 to a body that does not fit the schema, or has a bad
+        // quantity.
         Cause::Invalid
     } else if message.contains("request is too large")
         || message.contains("message larger than max")

@@ -14,7 +14,8 @@ pub use classify::{Reply, Request, classify};
 
 use crate::redact::{redact_quoted_values, truncated};
 
-/// The longest message. With what callers add, it still fits in an Event.
+/// The most bytes of a failure's message. With the words that callers add, the message still fits
+/// in an Event.
 const MESSAGE_LIMIT: usize = 900;
 
 /// Why a request failed.
@@ -169,7 +170,7 @@ impl Failure {
             }),
             kube::Error::HyperError(cause) => Some(Self::unreachable(cause)),
             kube::Error::ReadEvents(cause) => Some(Self::unreachable(cause)),
-            // kube's own text holds the plugin's output, and so perhaps a token.
+            // kube's own message quotes the exec plugin's output, which may have a token.
             kube::Error::Auth(_) => {
                 Some(Self::new(Cause::Expired, "the client could not get credentials"))
             }
@@ -177,8 +178,8 @@ impl Failure {
         }
     }
 
-    /// The failure for a network error. Only the innermost source says what went wrong, so the
-    /// message has the whole chain.
+    /// The failure for a network error. The outermost error says little, and only its innermost
+    /// source says what went wrong, so the message has the whole chain.
     fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
         let mut causes: Vec<_> = std::iter::successors(Some(error), |error| error.source())
             .map(ToString::to_string)

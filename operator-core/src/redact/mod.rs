@@ -30,7 +30,8 @@ pub const HIDDEN: &str = "[hidden]";
 /// A value of fewer bytes is not searched for, because it would match all over ordinary text.
 const SHORTEST_SCRUBBED: usize = 4;
 
-/// Whether a Secret with its values is anywhere in `value`. A mere reference to a Secret is not.
+/// Whether a Secret with its values is anywhere in `value`. A mere reference to a Secret does not
+/// count.
 pub fn holds_a_secret(value: &Value) -> bool {
     match value {
         Value::Object(members) => is_a_secret(value) || members.values().any(holds_a_secret),
@@ -39,7 +40,8 @@ pub fn holds_a_secret(value: &Value) -> bool {
     }
 }
 
-/// Takes each Secret with its values out of its map or list. If `value` is one, it becomes null.
+/// Removes each Secret with its values from the map or list that it is in. If `value` itself is
+/// such a Secret, it becomes null.
 pub fn remove_secrets(value: &mut Value) {
     if is_a_secret(value) {
         *value = Value::Null;
@@ -57,6 +59,7 @@ pub fn remove_secrets(value: &mut Value) {
     }
 }
 
+/// Whether `value` is a Secret that has `data` or `stringData`.
 fn is_a_secret(value: &Value) -> bool {
     let has_values = value["data"].is_object() || value["stringData"].is_object();
     value["apiVersion"] == "v1" && value["kind"] == "Secret" && has_values

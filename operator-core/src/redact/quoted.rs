@@ -87,8 +87,9 @@ fn diff_start(text: &str, line_break: &str) -> Option<usize> {
     None
 }
 
-/// Newer servers print a unified diff. Older servers, and many webhooks, print a diff from the
-/// library go-cmp, which opens with an indented Go type such as `  core.PodSpec{`.
+/// Whether `line` is the first line of a diff. Newer servers print a unified diff. Older servers,
+/// and many webhooks, print a diff from the library go-cmp, which opens with an indented Go type
+/// such as `  core.PodSpec{`.
 fn opens_diff(line: &str) -> bool {
     let is_unified = line.starts_with("@@ ") || line.starts_with("--- ");
     // In escaped text, the indent may be an escape such as `\t`.
@@ -96,7 +97,8 @@ fn opens_diff(line: &str) -> bool {
     is_unified || (is_indented && line.ends_with(['{', '(']))
 }
 
-/// go-cmp indents with either spaces or non-breaking spaces (U+00A0).
+/// Whether `line` can be part of a diff. go-cmp indents with either spaces or non-breaking spaces
+/// (U+00A0).
 fn is_diff_line(line: &str) -> bool {
     line.is_empty() || line.starts_with([' ', '\u{a0}', '\t', '-', '+', '@'])
 }
@@ -140,7 +142,7 @@ impl LeadIn {
 /// The length of the value that `text` begins with. The value ends at the first `:`, `,` or `]`
 /// that is outside its own quotes and brackets.
 fn value_length(text: &str) -> usize {
-    // The text has been redacted before.
+    // The value is `[hidden]` already, because the text has been redacted before.
     if text.starts_with(HIDDEN) {
         return HIDDEN.len();
     }

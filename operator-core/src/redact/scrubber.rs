@@ -24,13 +24,15 @@ const REMEMBERED_BYTES: usize = 256 * 1024;
 pub struct Scrubber {
     /// What to search for, oldest first.
     spellings: Vec<String>,
-    /// The length of the text, if this scrubber is made for only one text.
+    /// The length of the text to scrub, if this scrubber was made by `for_text`. A longer secret
+    /// cannot occur in that text.
     text_length: Option<usize>,
 }
 
 impl Scrubber {
-    /// A scrubber that does not spell out secrets which are too long to occur in `text`. A Secret
-    /// can have a megabyte of data, and the text is often one line.
+    /// A scrubber for `text` alone. It saves the work of computing spellings for secrets that are
+    /// too long to occur in `text`: a Secret can have a megabyte of data, and the text is often one
+    /// line.
     pub(super) fn for_text(text: &str) -> Self {
         Self { spellings: Vec::new(), text_length: Some(text.len()) }
     }

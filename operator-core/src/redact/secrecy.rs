@@ -27,7 +27,8 @@ pub struct Secrecy {
 }
 
 impl Secrecy {
-    /// The `sensitive` fields of `resource`, and the data if the resource is `secrets`.
+    /// The secret fields of `resource`: those that its handlers declare as `sensitive`, and also
+    /// `data` and `stringData` if the resource is `secrets`.
     pub fn new(resource: &ResourceId, sensitive: impl IntoIterator<Item = FieldPath>) -> Self {
         let mut paths: Vec<_> = sensitive.into_iter().collect();
         let is_for_secrets = resource.is_secret();
@@ -81,7 +82,8 @@ impl Secrecy {
     }
 
     /// The values of the secret fields of `object` that `text` contains, as `text` spells them.
-    /// Annotations do not count here, because most of them are hidden only as a precaution.
+    /// Annotations do not count here: a Secret's annotations are hidden as a precaution, but most
+    /// of them are not secret.
     pub fn fields_quoted(&self, object: &Value, text: &str) -> Vec<String> {
         let mut scrubber = Scrubber::for_text(text);
         self.add_fields(object, &mut scrubber);
@@ -89,12 +91,15 @@ impl Secrecy {
         scrubber.into_spellings()
     }
 
+    /// Adds the values of the secret fields of `object` to `scrubber`.
     fn add_fields(&self, object: &Value, scrubber: &mut Scrubber) {
         for path in self.paths.iter() {
             self.add_values_at(object, path.keys(), scrubber);
         }
     }
 
+    /// Adds to `scrubber` the annotations of a Secret, and the secret values in any annotation that
+    /// is a copy of the object.
     fn add_annotations(&self, object: &Value, scrubber: &mut Scrubber) {
         for (_, annotation) in patch::members(&object["metadata"]["annotations"]) {
             let Some(text) = annotation.as_str() else { continue };
@@ -159,8 +164,8 @@ fn starts_with(path: &[impl AsRef<str>], prefix: &[impl AsRef<str>]) -> bool {
 pub struct SecretKinds(Arc<[(ResourceId, Secrecy)]>);
 
 impl SecretKinds {
-    /// The resource `secrets` need not be among `kinds`: [`Self::of`] always knows its secret
-    /// fields.
+    /// Collects the resources that have secret fields. The resource `secrets` need not be among
+    /// `kinds`: [`Self::of`] always knows its secret fields.
     pub fn new(kinds: impl IntoIterator<Item = (ResourceId, Secrecy)>) -> Self {
         Self(kinds.into_iter().filter(|(_, secrecy)| !secrecy.is_empty()).collect())
     }

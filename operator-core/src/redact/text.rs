@@ -19,7 +19,8 @@ pub fn one_line(text: &str) -> Cow<'_, str> {
     Cow::Owned(line)
 }
 
-/// U+2028 and U+2029 are Unicode's line and paragraph separators.
+/// Whether the character could break or garble a log line. U+2028 and U+2029 are Unicode's line and
+/// paragraph separators.
 fn is_unsafe_in_a_line(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}' | '\u{2029}')
 }
