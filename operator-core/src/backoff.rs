@@ -1,4 +1,5 @@
-//! How long to wait before trying something again. Every retry in the SDK uses this one policy.
+//! How long to wait before trying something again. Every retry in the SDK uses one of the policies
+//! here.
 //!
 //! The wait grows with each failure in a row, up to a cap. Some jitter is added, so that a thousand
 //! objects that failed together do not all retry together. The jitter comes from a hash, and not
@@ -48,8 +49,9 @@ impl Backoff {
     /// because somebody is probably waiting for the object to go.
     pub const DELETION_RECHECK: Self =
         Self { first: Duration::from_secs(15), growth: 1.5, cap: Duration::from_secs(120) };
-    /// For a write that the API server accepts, but stores in another form. Only a change of the
-    /// CRD or of a webhook can give another outcome, and no handler's data is at stake.
+    /// For a write that the API server accepts, but stores in another form, as when it prunes a
+    /// field. The waits are long, because only a change of the CRD or of a webhook can give another
+    /// outcome, and waiting loses no handler's data.
     pub const ALTERED: Self =
         Self { first: Duration::from_secs(600), growth: 2.0, cap: Duration::from_secs(6 * 3600) };
 

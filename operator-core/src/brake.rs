@@ -1,21 +1,24 @@
-//! The brake on work that somebody keeps undoing.
+//! Slows the operator down when somebody keeps undoing its work.
 //!
-//! Another controller deletes a child as fast as the operator makes it, say. Without a brake the
-//! two would send hundreds of writes a second, for ever. With it, the work is redone at once a few
-//! times, and then less and less often. It is never given up.
+//! Say another controller deletes a child as fast as the operator makes it. The two would send
+//! hundreds of writes a second, for ever. A *brake* counts how often one piece of work is redone.
+//! The first few redos happen at once. Then the brake *engages*, and each redo waits longer than
+//! the last. The work is never given up.
 //!
-//! The same brake slows the planner's writes that a rival undoes or the API server does not keep,
-//! and handlers that keep waking each other.
+//! Brakes also slow handlers that keep waking each other, and writes to the handled object that
+//! another writer undoes or that the API server does not store as they were sent.
 
 use std::{hash::Hash, time::Duration};
 
 use crate::{backoff::Backoff, time::Time};
 
-/// How often in a row work is redone with no wait. A person who tries things out stays below this.
+/// How often in a row work is redone with no wait. A person who deletes a child a few times, to see
+/// it come back, stays below this.
 const FREE_REDOS: u32 = 8;
 
-/// Work that has stayed done for this long is no longer contested.
-const PEACE: Duration = Duration::from_secs(60);
+/// If no redo is needed for this long after the last wait has ended, the count of redos starts
+/// again from zero.
+const RESET_AFTER: Duration = Duration::from_secs(60);
 
 /// The brake for one piece of work that has been done.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,7 +30,7 @@ pub struct Brake {
 }
 
 impl Brake {
-    /// For work that has just been done for the first time.
+    /// A brake for work that has just been done for the first time.
     pub fn new(now: Time) -> Self {
         Self { redos: 0, next: now }
     }
@@ -47,8 +50,9 @@ impl Brake {
         self.redos >= FREE_REDOS
     }
 
-    /// Counts that the API server did not keep the work. Unlike a rival, who may stop, the server
-    /// would give the same answer to a redo at once. So even the first redo waits.
+    /// Counts that the API server did not store the work as it was sent. Another writer may stop
+    /// undoing the work, but the server would treat an immediate redo in the same way. So even the
+    /// first redo waits, by `backoff`.
     pub fn count_refusal(&mut self, now: Time, backoff: Backoff, seed: impl Hash) {
         self.redos = self.redos.saturating_add(1);
         self.next = now + backoff.delay(self.redos, seed);
@@ -56,12 +60,13 @@ impl Brake {
 
     /// Whether the work has stayed done for so long that the brake can be forgotten.
     pub fn is_at_rest(&self, now: Time) -> bool {
-        now >= self.next + PEACE
+        now >= self.next + RESET_AFTER
     }
 
     /// Counts that the work had to be redone. `seed` spreads the waits of different objects.
     ///
-    /// Returns whether the brake has just engaged, which is the moment for the one warning.
+    /// Returns whether this redo has engaged the brake, so that the caller can warn the user once,
+    /// and not at each redo.
     pub fn count_redo(&mut self, now: Time, seed: impl Hash) -> bool {
         if self.is_at_rest(now) {
             self.redos = 0;
@@ -108,7 +113,7 @@ mod tests {
         let mut now = Time(0);
         let mut brake = Brake::new(now);
         for _ in 0..100 {
-            now = now + PEACE;
+            now = now + RESET_AFTER;
             assert!(!brake.count_redo(now, "seed"));
             assert_eq!(brake.wait(now), None);
         }

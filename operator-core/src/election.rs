@@ -78,7 +78,7 @@ pub struct Election {
     identity: String,
     mode: Mode,
     timing: Timing,
-    /// Which objects this replica handles, as its Leases say it.
+    /// Which objects this replica handles. It is written into the replica's Leases.
     scope: Scope,
     /// The Leases by name.
     seen: BTreeMap<String, Observed>,
@@ -106,13 +106,14 @@ impl Election {
         Self { takes_over, ..self }
     }
 
-    /// Sets what this replica's Leases say about the objects that it handles.
+    /// Sets which objects this replica handles. Its Leases tell that to the other replicas.
     #[must_use]
     pub fn watching(self, scope: Scope) -> Self {
         Self { scope, ..self }
     }
 
-    /// The scope of a shard's holder, if it is known to differ from ours.
+    /// Which objects the holder of a shard handles, if its Lease says so and they differ from the
+    /// objects of this replica.
     pub fn other_scope(&self, shard: u32) -> Option<&Scope> {
         let scope = self.seen.get(&self.name_of(shard))?.lease.scope.as_ref()?;
         if *scope == self.scope { None } else { Some(scope) }
@@ -140,8 +141,8 @@ impl Election {
         format!("{}-member-", self.operator.as_str())
     }
 
-    /// Records a list of Leases, and ignores those of other programs. Returns whether all of the
-    /// operator's Leases have its label, so that the next list may select by that label.
+    /// Records a list of Leases, and ignores those of other programs. Returns whether each of the
+    /// operator's Leases has the operator's label, so that the next list may select by that label.
     pub fn listed(&mut self, mut leases: Vec<Lease>, now: Time) -> bool {
         let shard_names: Vec<_> =
             (0..self.mode.shards()).map(|shard| self.name_of(shard)).collect();
@@ -200,8 +201,8 @@ impl Election {
     }
 
     /// The identity of the local run to which this replica must leave all shards, if there is such
-    /// a run. An unconfirmed take-over Lease does not count, or the Lease that a killed run has
-    /// left behind would delay each start of a replica.
+    /// a run. An unconfirmed take-over Lease does not count. Otherwise the Lease that a killed run
+    /// has left behind would delay each start of a replica.
     pub fn taken_over_by(&self, now: Time) -> Option<&str> {
         let take_over = self.live_other(&take_over_name(&self.operator), now)?;
         if take_over.was_renewed { Some(&take_over.lease.holder) } else { None }
@@ -267,8 +268,10 @@ impl Election {
         // the list, so that two replicas seldom try to claim the same Lease.
         let start = rank * free.len() / members.len();
         free.rotate_left(start);
-        // The shards whose Leases still name this replica come first.
+        // The shards whose Leases still name this replica come first, since `false` sorts before
+        // `true`.
         free.sort_by_key(|shard| !self.names_us(*shard));
+        // A draining shard counts towards the share, since this replica still holds its Lease.
         free.truncate(share.saturating_sub(active.len() + draining.len()));
         Moves { take: free, give: active.iter().skip(share).copied().collect() }
     }

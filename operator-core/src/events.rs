@@ -77,7 +77,7 @@ fn text_field(object: &Object, key: &str) -> String {
 pub struct Note {
     /// The object that the note is about.
     pub subject: Subject,
-    /// `Warning` rather than `Normal`.
+    /// Whether the Event's type is `Warning`, and not `Normal`.
     pub warning: bool,
     /// A short CamelCase word.
     pub reason: String,
@@ -98,7 +98,7 @@ pub struct Post {
     pub event: Value,
 }
 
-/// A token bucket that has room for `burst` tokens, and gains a token `every` so often.
+/// A token bucket. It has room for `burst` tokens, and `every` is the time in which it gains one.
 #[derive(Clone, Copy)]
 struct Rate {
     burst: u32,
@@ -147,9 +147,10 @@ pub struct Correlator {
     queue: BTreeMap<Place, u64>,
     /// How many times a series has been queued. It gives each [`Place`] its `arrival`.
     arrivals: u64,
-    /// The bucket of [`OVERALL`].
+    /// When the bucket of [`OVERALL`] will be full again.
     overall_full_at: Time,
-    /// The buckets of [`NEW_PER_OBJECT`], by the fingerprint of the subject.
+    /// When each bucket of [`NEW_PER_OBJECT`] will be full again, by the fingerprint of the
+    /// subject.
     subject_full_at: HashMap<u64, Time>,
 }
 
@@ -188,13 +189,15 @@ impl Correlator {
         true
     }
 
-    /// The ID of the series that is best forgotten; `None` if every series waits to be posted.
+    /// The ID of the series that has not occurred for longest, among those with nothing left to
+    /// post; `None` if every series waits to be posted.
     fn stalest_posted_series(&self) -> Option<u64> {
         let posted = self.series.iter().filter(|(_, series)| !series.is_queued);
         posted.min_by_key(|(_, series)| series.last_seen).map(|(id, _)| *id)
     }
 
-    /// Counts a new series against its object's rate limit.
+    /// Counts a new series against its object's rate limit. If the limit is reached, the error is
+    /// the time at which there is room again.
     fn take_token_for(&mut self, subject: &Subject, now: Time) -> Result<(), Time> {
         if self.subject_full_at.len() >= CAPACITY {
             // An object whose bucket is forgotten starts again with a full bucket. So first forget
@@ -209,19 +212,21 @@ impl Correlator {
     }
 
     /// The next Event to send. If none may be sent now, the error has the time at which to ask
-    /// again, or `None` if the queue is empty. `closing` says that the operator is shutting down,
-    /// and then a repeat is sent without the usual pause since the last post of its series. `now` is on
-    /// the steady clock, and `skew` turns the Event's times into those of the wall clock.
+    /// again, or `None` if the queue is empty.
+    ///
+    /// `is_closing` says that the operator is shutting down. A repeat is then sent without the
+    /// usual pause since the last post of its series. `now` is on the steady clock, which never
+    /// jumps, and `skew` turns the Event's times into those of the wall clock.
     pub fn next(
         &mut self,
         operator: &str,
         now: Time,
         skew: Skew,
-        closing: bool,
+        is_closing: bool,
     ) -> Result<Post, Option<Time>> {
         let Some(first) = self.queue.first_entry() else { return Err(None) };
         let due = first.key().due;
-        if due > now && !closing {
+        if due > now && !is_closing {
             return Err(Some(due));
         }
         OVERALL.take(&mut self.overall_full_at, now).map_err(Some)?;

@@ -22,7 +22,8 @@ pub const PARENT_LABEL: &str = "parent-uid";
 /// What follows the slash in the key of a child's mark.
 pub const MARK_ANNOTATION: &str = "parent";
 
-/// The name is also used as a label's value, which Kubernetes limits to this length.
+/// The most characters of an operator's name. The name is also used as a label's value, which
+/// Kubernetes limits to this length.
 const LONGEST_NAME: usize = 63;
 /// Kubernetes reserves these prefixes of labels and annotations for itself.
 const RESERVED_DOMAINS: [&str; 2] = ["kubernetes.io", "k8s.io"];
@@ -113,7 +114,8 @@ impl OperatorName {
         &self.parent_label
     }
 
-    /// The key of the label that names the StatefulSet of a member's pod or claim.
+    /// The key of the label on the pods and PersistentVolumeClaims of a StatefulSet from `Members`.
+    /// The label's value is the StatefulSet's name.
     pub fn member_label(&self) -> String {
         format!("{}/member-of", self.name)
     }

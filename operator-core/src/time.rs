@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 pub struct Time(pub u64);
 
 impl Time {
-    /// A time in an object, such as its `creationTimestamp`. `None` if the field is absent, or is no
-    /// time since 1970.
+    /// Reads a time in an object, such as its `creationTimestamp`. `None` if the field is absent,
+    /// is not an RFC 3339 time, or is before 1970.
     pub fn parse(field: &serde_json::Value) -> Option<Self> {
         let timestamp: Timestamp = field.as_str()?.parse().ok()?;
         Some(Self(timestamp.as_millisecond().try_into().ok()?))
