@@ -35,7 +35,8 @@ pub struct DigestKey(Option<NamedKey>);
 #[derive(Clone, Debug)]
 struct NamedKey {
     key: hmac::Key,
-    /// Derived from the key, which it does not give away.
+    /// Identifies the key in a record. It is an HMAC of a fixed text, so it does not reveal the
+    /// key.
     name: String,
 }
 
@@ -43,7 +44,7 @@ struct NamedKey {
 #[derive(Clone, Copy)]
 pub struct Digester<'a> {
     key: &'a DigestKey,
-    /// The salt. With it, equal values on two objects have different digests.
+    /// The object's UID, which is the salt: equal values on two objects get different digests.
     uid: &'a str,
 }
 
@@ -125,8 +126,9 @@ fn canonical(out: &mut Vec<u8>, value: &Value) {
         }
         Value::Array(items) => canonical_items(out, items, canonical),
         Value::Number(number) if number.is_f64() => {
-            // The digests in clusters were made of slightly rounded numbers, so the same rounding
-            // is applied here. `as_f64` cannot fail after `is_f64`.
+            // The first release of the SDK read some floats inexactly, and its digests are still
+            // stored in clusters. To get the same digests, apply the same rounding: see `float.rs`.
+            // `as_f64` cannot fail after `is_f64`.
             let float = as_in_format_1(number.as_f64().unwrap_or_default());
             // Rust prints a float without an exponent, and a whole float without a fraction.
             out.extend_from_slice(float.to_string().as_bytes());
@@ -213,7 +215,7 @@ impl Digest {
         self.0.iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
-    /// The start of `full`, which is the 32 bytes of a SHA-256.
+    /// The digest made of the first 12 bytes of `full`, which is the 32 bytes of a SHA-256.
     fn truncate(full: &[u8]) -> Self {
         Self(std::array::from_fn(|index| full[index]))
     }

@@ -37,7 +37,8 @@ pub fn to_yaml_safe(value: &Value) -> Vec<u8> {
     escape_characters(json, is_special_in_yaml).into_bytes()
 }
 
-/// YAML refuses some characters that JSON leaves unescaped, and takes others for line breaks.
+/// Whether `character` must be escaped for YAML. YAML refuses some characters that JSON leaves
+/// unescaped, and reads others as line breaks.
 fn is_special_in_yaml(character: char) -> bool {
     matches!(
         character,

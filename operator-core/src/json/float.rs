@@ -15,7 +15,8 @@ use crate::json::patch;
 /// 1e308 is the largest power of ten that fits an `f64`.
 const LARGEST_EXPONENT: i32 = 308;
 
-/// The API server writes smaller whole numbers with all their zeros, and not with an exponent.
+/// From this number on, the API server writes an exponent, as in `1e+21`. It writes a smaller whole
+/// number with all its zeros.
 const SMALLEST_SENT_WITH_EXPONENT: f64 = 1e21;
 
 /// The number that the first release read from the text that the API server sends for `exact`.
@@ -44,7 +45,8 @@ impl Decimal {
             exponent: exponent.parse::<i32>().ok()? - digits_after_point,
         };
         if number < SMALLEST_SENT_WITH_EXPONENT {
-            // The trailing zeros were read as digits too, for as long as they fitted a `u64`.
+            // The first release read the trailing zeros as digits too, as long as the digits fitted
+            // a `u64`.
             while decimal.exponent > 0
                 && let Some(with_zero) = decimal.digits.checked_mul(10)
             {
@@ -55,7 +57,8 @@ impl Decimal {
         Some(decimal)
     }
 
-    /// Each operation here rounds, so they must stay exactly as they are.
+    /// The number as a float, computed as the first release computed it. Each operation rounds, so
+    /// reordering or simplifying the operations would change the result.
     fn multiplied_out(&self) -> f64 {
         let digits = self.digits as f64;
         if self.exponent >= 0 {
@@ -69,7 +72,8 @@ impl Decimal {
     }
 }
 
-/// Parsing gives the nearest float on every platform, which `powi` does not. It cannot fail.
+/// Ten to the power of `exponent`. Parsing gives the nearest float on every platform, which `powi`
+/// does not. The text always parses.
 fn power_of_ten(exponent: i32) -> f64 {
     format!("1e{exponent}").parse().unwrap_or(1.0)
 }

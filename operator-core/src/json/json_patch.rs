@@ -1,4 +1,5 @@
-//! Turns a merge patch into a JSON patch (RFC 6902) that other writers cannot starve.
+//! Turns a merge patch into a JSON patch (RFC 6902) that succeeds even while other writers keep
+//! changing other fields of the object.
 //!
 //! A write normally carries the `resourceVersion` that it was worked out from, and so fails if
 //! anybody has written the object since. If another controller updates the object many times a
@@ -25,8 +26,9 @@ const PRECONDITIONS: [&str; 2] = ["/metadata/uid", "/metadata/resourceVersion"];
 pub fn guarded(change: &Value, object: &Value) -> Value {
     let metadata = &object["metadata"];
     let mut operations = Vec::new();
-    // A result with thousands of keys would take too many operations. Then each member of the
-    // status is tested and replaced whole, or failing that the status itself.
+    // A change of thousands of status keys would take too many operations. So try three ways, until
+    // the patch is small enough: change each field by itself (`usize::MAX`), replace each member of
+    // the status whole (1), or replace the whole status (0).
     for levels in [usize::MAX, 1, 0] {
         operations = vec![
             test("/metadata/uid", &metadata["uid"]),
@@ -120,12 +122,13 @@ fn change_conditions(stored: &[Value], wanted: &[Value], operations: &mut Vec<Va
     }
 }
 
-/// A test for null also passes if the member is absent.
+/// The operation that fails the patch unless the member at `path` has `value`. A test for null also
+/// passes if the member is absent.
 fn test(path: &str, value: &Value) -> Value {
     json!({"op": "test", "path": path, "value": value})
 }
 
-/// In a map, this also overwrites a member that exists.
+/// The operation that puts `value` at `path`. In a map, it overwrites a member that exists.
 fn add(path: &str, value: &Value) -> Value {
     json!({"op": "add", "path": path, "value": value})
 }
@@ -158,9 +161,11 @@ pub(crate) fn as_stored(change: &Value, before: &Value, after: &Value) -> Value 
     }
 }
 
+/// What the API server stored for the condition `wanted`, given the lists of conditions before and
+/// after the write.
 fn condition_as_stored(wanted: &Value, before: &[Value], after: &[Value]) -> Value {
-    // An unchanged condition was not sent. If it differs in the reply, somebody else has changed
-    // it.
+    // An unchanged condition was not sent. If the reply has another value for it, that value is
+    // from another writer, and is ignored.
     if before.contains(wanted) {
         return wanted.clone();
     }

@@ -24,8 +24,8 @@ use crate::json::{
 /// Room for `apiVersion`, `kind` and three more, such as a Secret's `data`, `type` and `immutable`.
 const USUAL_BODY_MEMBERS: usize = 5;
 
-/// The text of one object, and where its members are. The *body* is the top level without
-/// `metadata`.
+/// The text of one object, and where its members are. In this file, the *body* is the whole top
+/// level except `metadata`, so it includes `kind` and `status`.
 #[derive(Clone, Debug)]
 pub(crate) struct LazyJson {
     /// Valid UTF-8. It is usually shared with the runtime's cache of objects.
@@ -36,8 +36,9 @@ pub(crate) struct LazyJson {
 /// Where a key and its value are in the object's text.
 #[derive(Clone, Debug)]
 struct LazyMember {
-    /// Without the quotes.
+    /// The position of the key, without its quotes.
     key: Range<usize>,
+    /// The position of the value's JSON text.
     text: Range<usize>,
     /// The value, once somebody has asked for it.
     decoded: OnceLock<Value>,
@@ -129,7 +130,7 @@ impl LazyJson {
         member.is_some_and(|member| self.bytes_at(&member.text).starts_with(b"{"))
     }
 
-    /// If a key occurs twice then the later member counts, as it does in decoding.
+    /// The member with this key. If a key occurs twice, the later member counts, as in decoding.
     fn find<'a>(&self, members: &'a [LazyMember], key: &str) -> Option<&'a LazyMember> {
         members.iter().rfind(|member| {
             member.key.len() == key.len() && self.bytes_at(&member.key) == key.as_bytes()

@@ -189,8 +189,8 @@ pub(crate) fn parse_member(json: &str) -> Option<Value> {
     Reader::whole(json, |reader| reader.value(MAX_DEPTH_OF_MEMBER))
 }
 
-/// A quick test that decodes nothing. If it returns `false`, [`parse_member`] is sure not to find
-/// the text too deep.
+/// Whether `json` may nest too deeply for [`parse_member`]. This only counts brackets: `false` is
+/// certain, and `true` means that the caller must decode the text to know.
 pub(crate) fn may_be_too_deep(json: &str) -> bool {
     if is_too_short_to_exceed(json, MAX_DEPTH_OF_MEMBER) {
         return false;
@@ -199,7 +199,7 @@ pub(crate) fn may_be_too_deep(json: &str) -> bool {
     opening_brackets > usize::from(MAX_DEPTH_OF_MEMBER)
 }
 
-/// Each level takes an opening and a closing bracket, so a short text cannot be deep.
+/// Whether `json` is too short to nest more than `depth` levels. Each level takes two brackets.
 fn is_too_short_to_exceed(json: &str, depth: u8) -> bool {
     json.len() <= 2 * usize::from(depth)
 }

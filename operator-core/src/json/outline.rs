@@ -29,7 +29,7 @@ pub(crate) enum Outline<'a> {
 pub(crate) struct Members<'a>(Vec<(Cow<'a, str>, Outline<'a>)>);
 
 impl<'a> Outline<'a> {
-    /// `None` if the text is malformed or nests too deeply.
+    /// Splits JSON text into its outline. `None` if the text is malformed or nests too deeply.
     pub(crate) fn parse(json: &'a str) -> Option<Self> {
         Reader::whole(json, |reader| Self::read(reader, MAX_DEPTH))
     }
@@ -74,7 +74,7 @@ impl<'a> Outline<'a> {
         }
     }
 
-    /// The items of a list. Any other value has none.
+    /// The items of a list; empty if this is not a list.
     pub(crate) fn items(&self) -> &[Self] {
         match self {
             Self::List(items) => items,
@@ -86,13 +86,13 @@ impl<'a> Outline<'a> {
         matches!(self, Self::Scalar(text) if text == "null")
     }
 
-    /// Whether both are the same scalar, however each is spelt.
+    /// Whether both are the same scalar, even if they are spelled differently, like `1` and `1.0`.
     pub(crate) fn is_same_scalar(&self, other: &Outline<'_>) -> bool {
-        let (Self::Scalar(ours), Outline::Scalar(theirs)) = (self, other) else { return false };
-        if ours == theirs {
+        let (Self::Scalar(left), Outline::Scalar(right)) = (self, other) else { return false };
+        if left == right {
             return true;
         }
-        if is_canonical_scalar(ours) && is_canonical_scalar(theirs) {
+        if is_canonical_scalar(left) && is_canonical_scalar(right) {
             return false;
         }
         patch::same(&self.to_value(), &other.to_value())
@@ -167,7 +167,7 @@ impl<'a> Members<'a> {
         Some(value)
     }
 
-    /// Takes out the map under `key`. If there is none, the result is empty.
+    /// Removes the member `key`, and returns its members; empty if it is absent or not a map.
     pub(crate) fn take_map(&mut self, key: &str) -> Members<'a> {
         match self.remove(key) {
             Some(Outline::Map(members)) => members,

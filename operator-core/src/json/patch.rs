@@ -77,8 +77,8 @@ pub fn compose(earlier: &Value, later: &Value) -> Option<Value> {
             }
             Some(Value::Object(both))
         }
-        // `earlier` wipes out whatever map is there, and `later` fills a new map. A single merge
-        // patch would leave the old map's keys in place.
+        // `earlier` removes or overwrites the stored map, and `later` fills a new map. No single
+        // merge patch can do both: it would merge into the stored map, whose keys would stay.
         (_, Value::Object(_)) => None,
         _ => Some(later.clone()),
     }

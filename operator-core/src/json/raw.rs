@@ -57,7 +57,7 @@ pub struct WatchLine<'a> {
 }
 
 impl<'a> WatchLine<'a> {
-    /// `None` if `json` is not a watch event.
+    /// Reads one line of a watch. `None` if `json` is not a watch event.
     pub fn parse(json: &'a [u8]) -> Option<Self> {
         let mut kind = None;
         let mut object = None;
@@ -96,7 +96,7 @@ pub struct PageMeta {
 }
 
 impl<'a> Page<'a> {
-    /// `None` if `json` is not a list.
+    /// Reads the reply to a list request. `None` if `json` is not a Kubernetes list.
     pub fn parse(json: &'a [u8]) -> Option<Self> {
         let mut page = Self::default();
         let mut has_list_kind = false;
@@ -116,7 +116,8 @@ impl<'a> Page<'a> {
             Some(())
         })?;
         // A proxy may answer with some other JSON. If that were read as an empty list, the operator
-        // would believe that all objects have been deleted.
+        // would believe that all objects have been deleted. So the reply must have a
+        // `resourceVersion`, or else both `items` and a kind that ends in `List`.
         let has_version = !page.metadata.resource_version.is_empty();
         if has_version || (has_list_kind && has_items) { Some(page) } else { None }
     }
