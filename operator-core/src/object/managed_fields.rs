@@ -5,10 +5,10 @@
 //! version that stays. The API server cannot do that, because it can convert objects but not paths,
 //! so the command `migrate` does.
 //!
-//! So the object is compared in both versions. If `spec.color` is gone and `spec.colour` has
-//! appeared with the same value, the manager of the old field gets the new field. Where the
-//! comparison leaves the manager in doubt, the field gets none. That is the safe choice: such a
-//! field causes no conflict, and no apply removes it.
+//! To find the new paths, the object is compared in both versions. If `spec.color` is gone and
+//! `spec.colour` has appeared with the same value, the manager of the old field gets the new field.
+//! If the comparison leaves the manager in doubt, the field gets no manager. That is the safe
+//! choice: such a field causes no conflict, and no apply removes it.
 //!
 //! An entry's `fieldsV1` is a *field set*: a tree in which the key `f:size` stands for the field
 //! `size`. Its other keys, such as `.` and `k:{..}`, stand for the map itself and for list items.
@@ -82,7 +82,7 @@ pub fn converted(object: &Value, others: &[Value]) -> Vec<Value> {
     converted
 }
 
-/// `entry` in the version of `object`.
+/// `entry`, with its paths translated to the API version of `object`.
 fn move_entry(entry: &Value, object: &Value, others: &[Value]) -> Value {
     let mut field_set = fields_present_in(object, &entry["fieldsV1"]);
     if let Some(old_object) = others.iter().find(|other| is_same_version(entry, other)) {
@@ -124,6 +124,7 @@ struct Field<'a> {
     value: &'a Value,
 }
 
+/// The fields that `object` has and `other` lacks.
 fn fields_only_in<'a>(object: &'a Value, other: &Value) -> Vec<Field<'a>> {
     let mut fields = Vec::new();
     for_each_leaf(object, |path, value| {

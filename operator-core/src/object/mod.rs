@@ -32,8 +32,8 @@ use crate::{
 ///   called. This is the usual form of an object from the runtime's cache.
 /// - **Decoded:** `lazy` is `None`, and `whole` is filled from the start.
 ///
-/// Its *body* is everything but `apiVersion`, `kind` and `metadata`, such as the spec and the
-/// status.
+/// In this file, the *body* is everything but `apiVersion`, `kind` and `metadata`. So it includes
+/// the status as well as the spec.
 #[derive(Clone, Debug)]
 pub struct Object {
     lazy: Option<LazyJson>,
@@ -261,7 +261,8 @@ impl Object {
             .all(|key| self.has_same_part(other, key))
     }
 
-    /// The parts are decoded only if they differ as text.
+    /// Whether both objects have the same value under the top-level `key`. The values are decoded
+    /// only if they differ as text.
     fn has_same_part(&self, other: &Self, key: &str) -> bool {
         if let Some(text) = self.part_text(key)
             && other.part_text(key) == Some(text)

@@ -1,10 +1,13 @@
 //! Kubernetes' quantities, such as `500m` and `2Gi`. One amount has many spellings, so compare the
 //! numbers and never the texts.
 
+/// The decimal suffixes. The suffix at index `n` stands for 1000^n thousandths.
 const DECIMAL: [&str; 8] = ["m", "", "k", "M", "G", "T", "P", "E"];
+/// The binary suffixes. The suffix at index `n` stands for 1024^(n + 1).
 const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 
-/// The quantity in thousandths. `None` if the text is no quantity.
+/// The quantity in thousandths: 500 for `500m`, and 2000 for `2`. `None` if the text is not a
+/// quantity.
 pub(crate) fn thousandths(quantity: &str) -> Option<f64> {
     // An exponent, as in `1e9`, ends in a digit, and so stays with the number.
     let number = quantity.trim_end_matches(char::is_alphabetic);

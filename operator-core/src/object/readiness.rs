@@ -78,8 +78,8 @@ fn deployment(spec: &Value, status: &Value) -> Verdict {
             ("readyReplicas", "are ready"),
         ],
     )?;
-    // A deadline of `i32::MAX` means none. The controller then sets no `Progressing` condition, so
-    // there is none to wait for.
+    // `i32::MAX` means that there is no deadline. The controller then sets no `Progressing`
+    // condition, so do not wait for that condition.
     let has_deadline = spec["progressDeadlineSeconds"]
         .as_i64()
         .is_some_and(|seconds| seconds != i64::from(i32::MAX));
@@ -178,7 +178,7 @@ fn unready_running_pod(status: &Value) -> NotReady {
     NotReady::InProgress("it is running, but not ready".into())
 }
 
-/// `None` if the object has no creation time.
+/// The time since the object was created; `None` if it has no creation time.
 fn age(object: &Value, now: Time) -> Option<Duration> {
     Some(now.since(Time::parse(&object["metadata"]["creationTimestamp"])?))
 }
@@ -248,12 +248,12 @@ fn is_current(part: &Value, object: &Value) -> bool {
     }
 }
 
-/// Unless `holds`, the object is in progress, with `otherwise` as the reason.
+/// Passes if `holds` is true. Otherwise the object is in progress, with `otherwise` as the reason.
 fn require(holds: bool, otherwise: &str) -> Verdict {
     if holds { Ok(()) } else { Err(NotReady::InProgress(otherwise.into())) }
 }
 
-/// If the object has this condition, the object has failed.
+/// Reports the object as failed if `condition` is `Some`, with that condition's reason and message.
 fn fail_if_present(condition: Option<&Value>) -> Verdict {
     match condition {
         Some(condition) => Err(failed(condition)),

@@ -159,8 +159,8 @@ impl Object {
         let finalizers = self.finalizers().filter(|finalizer| *finalizer != operator.finalizer());
         metadata.insert("finalizers".into(), finalizers.collect());
         metadata.insert("annotations".into(), self.user_annotations(Some(operator)).into());
-        // Before the operator added its finalizer there was no list at all, so an empty list or map
-        // must count as absent.
+        // Drop empty lists and maps too. If the only finalizer is the operator's, the handler must
+        // see no `finalizers` at all, as in the object that the user wrote.
         metadata.retain(|key, value| {
             !is_empty_collection(value) && !BOOKKEEPING.contains(&key.as_str())
         });

@@ -1,15 +1,18 @@
-//! What the planner needs to know from the `managedFields` of an object that has handlers.
+//! Summarizes who has written what, from the `managedFields` of an object that has handlers.
 //!
-//! The store drops `managedFields`, which can be larger than the rest of an object. Two answers are
-//! taken from them first, and stored in their place as the member [`KEY`] of `metadata`:
+//! The runtime's store drops `managedFields`, which can be larger than the rest of an object. The
+//! planner needs two facts from them, so the runtime first calls `summarize`, and stores the
+//! summary as the member [`KEY`] of `metadata`:
 //!
 //! ```json
 //! {"results": {"serve": {"f:url": {}}}, "record": "kubectl-client-side-apply"}
 //! ```
 //!
-//! - `results` has, for each reconciler or timer, the fields of the status that it owns.
-//!   A map or a list with an empty field set is atomic: see `mark_shared`.
-//! - `record` names the field manager that wrote the record, if that was not this operator.
+//! - `results` has, for each reconciler or timer, the status fields that its results own. They are
+//!   given as a *field set*: the `fieldsV1` tree, in which `f:url` stands for the field `url`. If
+//!   the field set of a map or a list is empty, the handler owns all of that map or list.
+//! - `record` names the field manager that wrote the record (the annotation with the operator's
+//!   progress), if that was not this operator. `kubectl apply` of a saved copy does that.
 //!
 //! The member is absent if it would be empty. `ObjectMeta` has no such field, so it is ignored when
 //! the object is decoded for a handler.
@@ -24,17 +27,20 @@ use crate::{
     name::OperatorName,
 };
 
-/// No field of Kubernetes begins with `$`.
+/// The key of the summary in `metadata`. It cannot clash with a real field, since no field of
+/// Kubernetes begins with `$`.
 pub const KEY: &str = "$writers";
 
-/// The API server refuses a longer name of a field manager.
+/// The most bytes that the API server accepts in a field manager's name.
 const LONGEST_MANAGER: usize = 128;
 /// The API server puts these in place of managers whose names it no longer knows.
 const UNKNOWN_MANAGERS: [&str; 2] = ["before-first-apply", "ancient-changes"];
 
-/// The field manager under which the results of the function `name` are written: `operator/name`.
+/// The field manager under which the results of the handler `name` are written: `operator/name`. If
+/// that is too long, a digest takes the place of `name`.
 ///
-/// This is a stored format. Under another name, the fields of earlier results would never go.
+/// The manager's name must never change. Fields that earlier results have set would stay with the
+/// old manager, and would not be removed when a result omits them.
 pub fn result_manager(operator: &OperatorName, name: &str) -> String {
     let plain = format!("{}/{name}", operator.as_str());
     if plain.len() <= LONGEST_MANAGER {
@@ -66,29 +72,30 @@ impl<'a> Entry<'a> {
         Some(entry)
     }
 
-    /// What follows the operator's name in the manager: nothing, `/serve` or `-migrate`. `None` for
-    /// somebody else's manager.
+    /// If the manager is one of this operator's, the rest of its name after the operator's name,
+    /// such as `/serve`, `-migrate` or nothing. `None` for anybody else's manager.
     fn own_suffix(&self, operator: &OperatorName) -> Option<&str> {
         let suffix = self.manager.strip_prefix(operator.as_str())?;
         if suffix.is_empty() || suffix.starts_with(['/', '-']) { Some(suffix) } else { None }
     }
 }
 
-/// The JSON to store under [`KEY`] for the JSON of `managedFields`; `None` if there is nothing.
+/// The summary to store under [`KEY`], given the JSON of `managedFields`. `None` if the summary
+/// would be empty.
 pub fn summarize(managed_fields: &str, operator: &OperatorName) -> Option<String> {
     if !managed_fields.contains(operator.as_str()) {
         return None;
     }
     let entries = Reader::whole(managed_fields, |list| list.list(Entry::read))?;
-    // This runs for each watch event, so the field sets are copied as text.
+    // This runs for each watch event, so the field sets are copied as text and not decoded.
     let mut results = Vec::new();
     for entry in &entries {
         if let Some(name) = entry.own_suffix(operator).and_then(|rest| rest.strip_prefix('/'))
             && let Some(fields) = json::find(entry.fields.as_bytes(), &["f:status"])
         {
             let fields = field_set_to_store(fields, &entries, &entry.manager);
-            // A manager has an entry for each API version in which it has written. The newest
-            // entry is the last, and of two equal keys the last counts.
+            // A manager has an entry for each API version in which it has written, so `name` may
+            // occur twice. The newest entry comes last, and wins when the summary is decoded.
             results.push(format!("{}:{fields}", Value::from(name)));
         }
     }
@@ -104,7 +111,8 @@ pub fn summarize(managed_fields: &str, operator: &OperatorName) -> Option<String
 
 /// The JSON to store for `fields`, which is the field set that `manager` has in the status.
 fn field_set_to_store<'a>(fields: &'a str, entries: &[Entry], manager: &str) -> Cow<'a, str> {
-    // A manager that has made the status, and has lost all of its fields since, owns none of them.
+    // This manager created the status, and others have since taken over all of its fields. An empty
+    // field set would read as "owns the whole status", so store one that owns no field.
     if fields == "{}" {
         return r#"{".":{}}"#.into();
     }
@@ -122,13 +130,16 @@ fn field_set_to_store<'a>(fields: &'a str, entries: &[Entry], manager: &str) -> 
     marked.to_string().into()
 }
 
-/// A quick test that decodes no field set: whether `other` has something inside a member of `fields`.
+/// Whether the field set `other` may own something inside a status member that `fields` lists. This
+/// only searches the text: `false` is certain, and saves decoding both field sets. The conditions
+/// are ignored, since they are never removed by their field set.
 fn may_share_a_member(fields: &str, other: &str) -> bool {
     let mut may_share = false;
     Reader::whole(other, |reader| {
         reader.map(|reader, key| {
             let has_inside = reader.skip()? != "{}";
-            // The server escapes some characters, so only a plain key can be looked for as text.
+            // The server escapes some characters, so only a plain key can be searched for as text.
+            // Any other key is assumed to be in `fields`.
             let is_plain =
                 key.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == ':');
             may_share = may_share
@@ -139,8 +150,12 @@ fn may_share_a_member(fields: &str, other: &str) -> bool {
     may_share
 }
 
-/// The server writes an empty field set both for an atomic map, which is owned whole, and for a map
-/// that this manager has made and whose keys are all others'. This gives the latter the key `.`.
+/// Adds the key `.` to each empty field set in `fields` inside which `other` owns something.
+///
+/// The API server writes an empty field set in two cases: for an atomic map, which the manager owns
+/// whole, and for a map that the manager created and whose keys all belong to other managers. With
+/// the `.`, the second case is not mistaken for the first, so the other managers' keys are not
+/// removed.
 fn mark_shared(fields: &mut Value, other: &Value) {
     let Some(members) = fields.as_object_mut() else { return };
     if members.is_empty() && patch::members(other).next().is_some() {
@@ -151,13 +166,16 @@ fn mark_shared(fields: &mut Value, other: &Value) {
     }
 }
 
+/// The field manager that wrote the record annotation; `None` if this operator wrote it, or may
+/// have.
 fn foreign_writer_of_record<'e>(entries: &'e [Entry], operator: &OperatorName) -> Option<&'e str> {
     let mut foreign = None;
     for entry in entries {
         if !entry.fields.contains(operator.record()) {
             continue;
         }
-        // Somebody who applies the same value shares the field, and has changed nothing.
+        // If this operator still owns the annotation, any other owner has only applied the same
+        // value. A manager whose name is lost may have been this operator.
         if entry.own_suffix(operator).is_some() || UNKNOWN_MANAGERS.contains(&&*entry.manager) {
             return None;
         }
@@ -169,8 +187,9 @@ fn foreign_writer_of_record<'e>(entries: &'e [Entry], operator: &OperatorName) -
     foreign
 }
 
-/// The field managers of others that have written `object` last. There can be several, since the
-/// times are in whole seconds. `object` is as the API server sent it, with its `managedFields`.
+/// The field managers, other than this operator's, that wrote `object` most recently. There can be
+/// several, since the times are in whole seconds. `object` must be as the API server sent it, with
+/// its `managedFields`.
 pub fn last_foreign_writers<'o>(object: &'o Value, operator: &OperatorName) -> Vec<&'o str> {
     let entries = patch::items(&object["metadata"]["managedFields"]).iter();
     let mut writers: Vec<_> = entries
@@ -185,14 +204,14 @@ pub fn last_foreign_writers<'o>(object: &'o Value, operator: &OperatorName) -> V
 }
 
 impl Object {
-    /// The field set of the status fields that the results of the function `name` own.
+    /// The field set of the status fields that the results of the handler `name` own.
     pub(crate) fn fields_of_results(&self, operator: &OperatorName, name: &str) -> Option<&Value> {
         let results = self.meta(KEY).get("results")?;
         let manager = result_manager(operator, name);
         results.get(&manager[operator.as_str().len() + 1..])
     }
 
-    /// The field sets of all functions' results.
+    /// The field sets of all handlers' results.
     pub(crate) fn fields_of_all_results(&self) -> impl Iterator<Item = &Value> {
         patch::members(&self.meta(KEY)["results"]).map(|(_, fields)| fields)
     }

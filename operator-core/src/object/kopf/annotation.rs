@@ -9,7 +9,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use crate::{json::patch, object::Object};
 
 pub(super) const DEFAULT_PREFIX: &str = "kopf.zalando.org";
-/// kopf ignores every annotation under a prefix that has an annotation of this name.
+/// The name of kopf's *marker* annotation. If an object has `<prefix>/kopf-managed`, kopf ignores
+/// all annotations under that prefix.
 pub const MARKER: &str = "kopf-managed";
 /// The annotation that kopf writes only to cause a watch event.
 pub(super) const TOUCH: &str = "touch-dummy";
@@ -59,7 +60,8 @@ impl Annotation<'_> {
         self.value.starts_with("{\"started\":")
     }
 
-    /// kopf writes a diff-base as compact JSON, followed by a line break.
+    /// Whether the value looks like a diff-base, which kopf writes as compact JSON and a line
+    /// break.
     fn looks_like_diff_base(self) -> bool {
         const STARTS: [&str; 4] = ["{\"spec\":", "{\"metadata\":", "{\"data\":", "{}"];
         self.value.ends_with("}\n") && STARTS.iter().any(|start| self.value.starts_with(start))
@@ -97,7 +99,8 @@ pub fn prefix_on(object: &Object) -> Option<&str> {
         .map(|annotation| annotation.prefix)
 }
 
-/// What the names of kopf's annotations end in on this object. It is usually empty.
+/// The suffix of the names of kopf's annotations on this object: `-ofDRS` on a Deployment's
+/// ReplicaSet, and otherwise empty.
 pub(super) fn name_suffix(object: &Object) -> &'static str {
     let owners = patch::items(object.meta("ownerReferences"));
     let is_owned_by_deployment = owners.iter().any(|owner| owner["kind"] == "Deployment");

@@ -40,7 +40,7 @@ const DEFAULT_FINALIZER: &str = "kopf.zalando.org/KopfFinalizerMarker";
 /// Finds the annotations and the finalizer of the one kopf operator that is being replaced.
 #[derive(Clone, Debug)]
 pub struct KopfKeys {
-    /// The prefix of its progress annotations.
+    /// The prefix of the kopf operator's progress annotations.
     prefix: String,
     /// The prefix of its diff-base annotation, which is usually the same as `prefix`.
     diff_base_prefix: String,
@@ -48,7 +48,8 @@ pub struct KopfKeys {
     diff_base_name: String,
     /// The prefixes that are known to be other kopf operators'.
     other_prefixes: Vec<String>,
-    /// Its finalizer; `None` if that is the same as the new operator's, and so needs no swap.
+    /// The kopf operator's finalizer; `None` if the new operator has the same finalizer, so that
+    /// there is nothing to replace.
     finalizer: Option<String>,
     /// The new operator.
     operator: OperatorName,
@@ -150,7 +151,8 @@ impl KopfKeys {
         is_of_diff_base_storage || is_of_progress_storage
     }
 
-    /// The new operator's name may be the same as kopf's prefix, and its annotations must stay.
+    /// Whether `annotation` is one that the new operator uses. The new operator's name may be the
+    /// same as kopf's prefix, and its annotations must not be removed with kopf's.
     fn is_new_operators(&self, annotation: Annotation<'_>) -> bool {
         annotation.prefix == self.operator.as_str()
             && [MARKER, "record", "paused", MARK_ANNOTATION].contains(&annotation.name)

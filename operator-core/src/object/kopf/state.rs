@@ -196,7 +196,8 @@ impl KopfKeys {
         Object::from(handled)
     }
 
-    /// kopf leaves out every annotation under a prefix that it knows to be an operator's.
+    /// Whether kopf leaves the annotations under `prefix` out of its diff-base. It does so for each
+    /// prefix that it knows to be an operator's.
     fn is_left_out_of_diff_base(&self, prefix: &str, object: &Object) -> bool {
         prefix == self.prefix || prefix.ends_with(DEFAULT_PREFIX) || has_marker(object, prefix)
     }
