@@ -29,7 +29,7 @@ pub struct ResourceId {
 }
 
 impl ResourceId {
-    /// The core group may be given as `""` or as `"core"`.
+    /// Names a resource. The core group may be given as `""` or as `"core"`.
     pub fn new(group: &str, version: &str, plural: &str) -> Self {
         let group = if group == "core" { "" } else { group };
         Self { group: group.into(), version: version.into(), plural: plural.into() }
@@ -50,7 +50,8 @@ impl ResourceId {
         self.group.is_empty() && self.plural == "secrets"
     }
 
-    /// Whether this is a built-in resource whose objects hold what no handler can make again.
+    /// Whether this is `secrets` or `persistentvolumeclaims`. Deleting such an object loses data,
+    /// such as a generated password, that a handler cannot make again.
     pub fn holds_data(&self) -> bool {
         self.is_secret() || (self.group.is_empty() && self.plural == "persistentvolumeclaims")
     }

@@ -25,8 +25,8 @@ impl Version {
         }
     }
 
-    /// Whether this version is sure to be newer than `other`: both are numbers, and this is the
-    /// greater.
+    /// Whether this version is sure to be newer than `other`: both are numbers, and this number is
+    /// the greater.
     pub fn is_after(self, other: Self) -> bool {
         self.is_number() && other.is_number() && self.0 > other.0
     }

@@ -91,12 +91,12 @@ const WITHOUT_STATUS: &[&str] = &[
 pub struct BuiltIn {
     /// Whether its objects live in namespaces.
     pub namespaced: bool,
-    /// `false` if it is known to have no status subresource.
+    /// Whether it may have a status subresource. This is `false` only if it is known to have none.
     pub may_have_status: bool,
 }
 
 impl BuiltIn {
-    /// `None` for a resource outside Kubernetes' own groups.
+    /// Looks up a built-in resource. `None` for a resource outside Kubernetes' own groups.
     pub fn of(group: &str, plural: &str) -> Option<Self> {
         if !is_built_in(group) {
             return None;
