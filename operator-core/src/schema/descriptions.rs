@@ -6,8 +6,8 @@ use serde_json::Value;
 /// The keywords whose value is a schema, or a list of schemas.
 const SUBSCHEMAS: [&str; 6] = ["additionalProperties", "allOf", "anyOf", "items", "not", "oneOf"];
 
-/// Removes the descriptions from the schema of each version. A field that is named `description`
-/// stays, and so does such a key in a default.
+/// Removes the `description` keywords from the schema of each version. A user's field that is named
+/// `description` stays, and so does a key of that name inside a `default`.
 pub fn remove_descriptions(crd: &mut Value) {
     let Some(Value::Array(versions)) = crd.pointer_mut("/spec/versions") else { return };
     for version in versions {

@@ -48,7 +48,8 @@ pub fn make_exact(root: &mut Value) {
     // and the first write may be a lone condition.
     if let Some(Value::Object(status)) = fields.get_mut("status") {
         status.retain(|keyword, _| !REQUIRING_KEYWORDS.contains(&keyword.as_str()));
-        // A required field that has aliases is an `anyOf` of its names.
+        // `add_aliases` requires a field with aliases through an `anyOf` of its names, so those
+        // rules must go too.
         if let Some(Value::Array(rules)) = status.get_mut("allOf") {
             rules.retain(|rule| rule.get("anyOf").is_none());
         }
@@ -136,8 +137,9 @@ fn is_int_or_string(keywords: &Keywords, place: Place<'_>) -> bool {
     }
 }
 
-/// The server accepts any list in the place of a string that has a `format`, such as a date. So the
-/// string gets bounds that apply only to lists, and that no list can meet.
+/// Makes the server refuse a list in the place of a string that has a `format`, such as a date. The
+/// server would otherwise accept any list there. `minItems` and `maxItems` apply only to lists, and
+/// no list has both at least one item and at most none.
 fn refuse_list_for_format(keywords: &mut Keywords) {
     if keywords.contains_key("format") && has_type(keywords, "string") {
         keywords.insert("minItems".into(), 1.into());

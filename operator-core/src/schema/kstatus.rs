@@ -87,8 +87,9 @@ fn conditions_schema(status: &Value) -> Value {
     list
 }
 
-/// kstatus takes an object without a status to be ready. So a new object starts with an
-/// `observedGeneration` that is below any real generation, and is not ready until it is handled.
+/// Gives `observedGeneration` a default that is below any real generation, so that a new object is
+/// not ready until it has been handled. Otherwise the object would have no status, which kstatus
+/// takes to mean ready.
 fn add_default_generation(status: &mut Value) {
     let field = &mut status["properties"][OBSERVED_GENERATION];
     let is_unsigned = field["minimum"].as_f64().is_some_and(|minimum| minimum >= 0.0);

@@ -1,7 +1,7 @@
 //! Works on a CRD's OpenAPI schema, as JSON.
 //!
 //! - [`make_exact`] corrects the schema that is derived from a Rust type, so that the API server
-//!   stores only objects that the type can decode, and stores all of each.
+//!   stores only objects that the type can decode, and prunes nothing that the type reads.
 //! - [`add_aliases`] adds the earlier names of renamed fields, so that their stored values stay.
 //! - [`add_kstatus`] adds the status fields by which tools such as Flux tell that an object is
 //!   ready.

@@ -22,7 +22,8 @@ use crate::json::patch;
 /// both objects would get the same placeholder.
 pub const PLACEHOLDERS: [[u16; 2]; 3] = [[0, 1], [0, 1000], [LIKE_ZERO, 1]];
 
-/// A seed that makes the same choices as 0, such as `false`, but gives no zero and nothing empty.
+/// A seed for conversion functions that refuse zero. Like the seed 0 it takes the first of several
+/// choices, such as `false`, but it gives no zero and no empty list or map.
 const LIKE_ZERO: u16 = 2;
 
 /// `value` with a placeholder made from `seed` in each required field that it lacks, at any depth.
@@ -41,7 +42,8 @@ fn completed_map(present: &Map<String, Value>, schema: &Value, seed: u16) -> Map
     for (name, value) in present {
         fields.insert(name.clone(), completed(value, field_schema(schema, name), seed));
     }
-    // A required field that has aliases is a choice between its names, in an `allOf`.
+    // Look for choices in the schema itself, which has them if it is an enum, and in its `allOf`.
+    // There, a required field with aliases is a choice between the field's names.
     let choices = std::iter::once(schema).chain(patch::items(&schema["allOf"]));
     let variants = choices.filter_map(|choice| choose_variant(present, choice, seed));
     for name in required_fields(schema).chain(variants.flat_map(required_fields)) {
@@ -89,7 +91,8 @@ fn placeholder(schema: &Value, seed: u16) -> Value {
     }
     match schema["type"].as_str() {
         Some("object") if schema["additionalProperties"].is_object() && seed > 0 => {
-            // A map with arbitrary keys gets one entry, so that it differs from that of the seed 0.
+            // A map with arbitrary keys gets one entry, so that it differs from the empty map of
+            // the seed 0.
             patch::under(&seed.to_string(), placeholder(&schema["additionalProperties"], seed))
         }
         Some("object") => completed(&json!({}), schema, seed),

@@ -4,8 +4,9 @@
 //! But the derived schema has only the new name, so the API server would prune the stored value.
 //! schemars does not pass aliases on, so the type itself is asked: see `probe.rs`.
 //!
-//! serde refuses a struct that has a field under two names. So the schema refuses that too, and
-//! gives such a field no default, which the server would put beside the other name.
+//! serde refuses an object that has one field under two of its names, so the schema is made to
+//! refuse such an object too. A field with an alias also loses its `default`. Otherwise the server
+//! would add the default under the new name to an object that has the old name.
 
 mod names;
 mod probe;
@@ -26,7 +27,9 @@ pub fn add_aliases(root: &mut Value, probed: Probed) {
     add_below(root, &mut Vec::new(), probed);
 }
 
-/// The inner schemas come first, so that the copy of a field has the aliases inside that field.
+/// Adds the aliases to `schema`, which is at `path` in the type, and to every schema inside it. The
+/// inner schemas come first: an alias gets a copy of its field's schema, and that copy must already
+/// have the aliases of the nested fields.
 fn add_below(schema: &mut Value, path: &mut Vec<String>, probed: Probed) {
     if let Some(Value::Object(fields)) = schema.get_mut("properties") {
         for (name, field) in fields {
@@ -45,6 +48,10 @@ fn add_below(schema: &mut Value, path: &mut Vec<String>, probed: Probed) {
     add_here(schema, path, probed);
 }
 
+/// Adds the aliases of the fields or variants of the one struct or enum that `schema` describes.
+///
+/// A name that the type accepts and the schema lacks may be an alias. It is an alias of a name in
+/// the schema if the type reads both names as the same field or variant.
 fn add_here(schema: &mut Value, path: &[String], probed: Probed) {
     let fields = patch::members(&schema["properties"]).map(|(name, _)| name.as_str());
     let values = patch::items(&schema["enum"]).iter().filter_map(Value::as_str);
@@ -52,20 +59,23 @@ fn add_here(schema: &mut Value, path: &[String], probed: Probed) {
     if known.is_empty() {
         return;
     }
+    // Offer a name that no field has, to learn all the names that the type accepts.
     let of_unknown_name = probed.ask(path, "");
-    let mut others = of_unknown_name.names.to_vec();
-    others.retain(|name| !known.iter().any(|known| known == name));
-    if others.is_empty() {
+    let mut candidates = of_unknown_name.names.to_vec();
+    candidates.retain(|name| !known.iter().any(|known| known == name));
+    if candidates.is_empty() {
         return;
     }
 
     for name in &known {
         let member = probed.ask(path, name).member;
-        // A hand-written `Deserialize` may read every name alike, and so tell nothing.
+        // Skip a name that the type refuses, or reads as it reads an unknown name. A hand-written
+        // `Deserialize` may read all names alike, and then every candidate would look like an
+        // alias.
         if member.is_none() || member == of_unknown_name.member {
             continue;
         }
-        let mut aliases = others.clone();
+        let mut aliases = candidates.clone();
         aliases.retain(|other| probed.ask(path, other).member == member);
         if aliases.is_empty() {
             continue;
@@ -78,6 +88,8 @@ fn add_here(schema: &mut Value, path: &[String], probed: Probed) {
     }
 }
 
+/// Adds the `aliases` of the field `name` to a struct's schema. An object may have at most one of
+/// the names, and must have one if the field is required.
 fn add_to_field(schema: &mut Value, name: &str, aliases: &[&str]) {
     let Some(Value::Object(field)) = schema["properties"].get_mut(name) else { return };
     field.remove("default");
@@ -98,17 +110,20 @@ fn add_to_field(schema: &mut Value, name: &str, aliases: &[&str]) {
         }
     }
     schema["allOf"] = rules.into();
+    // Drop `required` if it has become empty.
     if let Value::Object(keywords) = schema {
         keywords.retain(|keyword, value| keyword != "required" || *value != json!([]));
     }
 }
 
-/// A variant without fields is a string, and any other variant is a map with one key.
+/// Adds the `aliases` of the variant `name` to an enum's schema. A variant without fields is a
+/// string in `enum`. Any other variant is a map with one key, and is listed in `oneOf`.
 fn add_to_variant(schema: &mut Value, name: &str, aliases: &[&str]) {
     if let Some(Value::Array(values)) = schema.get_mut("enum")
         && let Some(position) = values.iter().position(|value| value == name)
     {
-        // The placeholders of `partial.rs` need the first and the last value to be two variants.
+        // Insert the aliases beside their variant, and not at the end. `partial.rs` takes the first
+        // and the last value as two different variants.
         values.splice(position..position, aliases.iter().map(|alias| json!(alias)));
     } else if let Some(Value::Array(variants)) = schema.get_mut("oneOf")
         && let Some(position) = variants.iter().position(|it| it["required"] == json!([name]))
@@ -118,6 +133,8 @@ fn add_to_variant(schema: &mut Value, name: &str, aliases: &[&str]) {
     }
 }
 
+/// Gives each alias a copy of the schema of the field `name`, with a description that marks the
+/// copy as an alias.
 fn copy_property(schema: &mut Value, name: &str, aliases: &[&str]) {
     let Some(mut copy) = schema["properties"][name].as_object().cloned() else { return };
     copy.insert("description".into(), names::description(name).into());

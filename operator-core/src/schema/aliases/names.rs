@@ -9,15 +9,17 @@ use serde_json::{Map, Value};
 
 use crate::json::patch;
 
-/// A schema has no keyword for an alias, so its description tells: this text, and the main name.
+/// A schema has no keyword for an alias, so an alias is recognised by its description: this text,
+/// the main name, and then `DESCRIPTION_END`.
 const DESCRIPTION_START: &str = "Another name for `";
 const DESCRIPTION_END: &str = "`.";
 
+/// The description that marks a field as an alias of `main_name`.
 pub(super) fn description(main_name: &str) -> String {
     [DESCRIPTION_START, main_name, DESCRIPTION_END].concat()
 }
 
-/// Each alias among the fields that `schema` names, and then its main name.
+/// The aliases among the fields of `schema`, each as `(alias, main name)`.
 pub fn aliases(schema: &Value) -> impl Iterator<Item = (&str, &str)> {
     patch::members(&schema["properties"]).filter_map(|(alias, field)| {
         let description = field["description"].as_str()?;
@@ -40,8 +42,8 @@ pub fn use_main_names(value: &mut Value, schema: &Value) -> BTreeSet<String> {
     used
 }
 
-/// Gives back the aliases in `used`, which is from [`use_main_names`]. If one item of a list had an
-/// alias, all of its items get it.
+/// Undoes [`use_main_names`], which has returned `used`: renames those fields back to their
+/// aliases. If one item of a list had an alias, all items of that list get the alias.
 pub fn use_aliases(value: &mut Value, schema: &Value, used: &BTreeSet<String>) {
     for_each_struct(value, schema, "", &mut |fields, schema, path| {
         for (alias, main_name) in aliases(schema) {
@@ -52,7 +54,7 @@ pub fn use_aliases(value: &mut Value, schema: &Value, used: &BTreeSet<String>) {
     });
 }
 
-/// Removes each alias that stands beside its field's main name.
+/// Where `value` has a field under both its main name and an alias, removes the alias.
 pub fn remove_repeated_aliases(value: &mut Value, schema: &Value) {
     for_each_struct(value, schema, "", &mut |fields, schema, _path| {
         for (alias, main_name) in aliases(schema) {
@@ -63,6 +65,7 @@ pub fn remove_repeated_aliases(value: &mut Value, schema: &Value) {
     });
 }
 
+/// Moves the field `from` to the key `to`. Returns whether there was such a field.
 fn rename(fields: &mut Map<String, Value>, from: &str, to: &str) -> bool {
     let Some(value) = fields.remove(from) else { return false };
     fields.insert(to.into(), value);

@@ -47,14 +47,15 @@ impl Probed {
 /// What a probe has learned. It is empty if the path leads to neither a struct nor an enum.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Answer {
-    /// Each name of each field or variant.
+    /// All names that the struct or the enum accepts for its fields or variants, aliases included.
     pub(super) names: &'static [&'static str],
     pub(super) is_enum: bool,
-    /// A number that is the same for all names of one field or variant. `None` if the type has
-    /// refused the offered name.
+    /// Identifies the field or variant that the type took the offered name for: a name and its
+    /// aliases give the same number. `None` if the type refused the name.
     pub(super) member: Option<u64>,
 }
 
+/// A deserializer that leads a type along `path`, offers it `name`, and fills in `answer`.
 #[derive(Clone, Copy)]
 struct Probe<'a> {
     /// The keys that are still to follow.
@@ -64,6 +65,7 @@ struct Probe<'a> {
     answer: &'a Cell<Answer>,
 }
 
+/// Ends the probe, with an error that nobody reads.
 fn stop<T>() -> Result<T, Error> {
     Err(Error::custom(""))
 }
@@ -90,15 +92,18 @@ impl Probe<'_> {
         }
     }
 
-    /// Leads `seed` on. It stops even if the type swallows the error, or a list would never end.
+    /// Continues the probe in the value that `seed` deserializes, and then stops. It must stop even
+    /// if that value's type ignores the probe's error: otherwise a list would ask for items for
+    /// ever.
     fn descend<'de, S: DeserializeSeed<'de>, T>(self, seed: S) -> Result<T, Error> {
         seed.deserialize(self.below()?)?;
         stop()
     }
 
-    fn note_names(self, names: &'static [&'static str], is_enum: bool) {
+    /// Stores `answer` if the probe is at the end of its path, and not just passing through.
+    fn note_at_end_of_path(self, answer: Answer) {
         if self.path.is_empty() {
-            self.answer.set(Answer { names, is_enum, member: None });
+            self.answer.set(answer);
         }
     }
 }
@@ -141,7 +146,7 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         fields: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        self.note_names(fields, false);
+        self.note_at_end_of_path(Answer { names: fields, is_enum: false, member: None });
         visitor.visit_map(self)
     }
 
@@ -151,7 +156,7 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         variants: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        self.note_names(variants, true);
+        self.note_at_end_of_path(Answer { names: variants, is_enum: true, member: None });
         visitor.visit_enum(self)
     }
 }
