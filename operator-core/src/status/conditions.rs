@@ -45,7 +45,7 @@ impl Condition {
         condition::check_reason(&self.reason)
     }
 
-    /// Whether `stored` has this status, reason and message, for whatever generation.
+    /// Whether `stored` has this status, reason and message. The generation is not compared.
     pub(crate) fn says_the_same_as(&self, stored: &Value) -> bool {
         // A built-in kind does not store an empty message.
         stored["status"] == self.status_text()
@@ -119,16 +119,18 @@ pub(super) fn remove(status: &mut Value, kind: &str) {
     }
 }
 
-/// The digest of a condition's status and reason, by which a handler knows its own condition again.
-/// The message is left out, since one that changes in each run would cost a write of the record.
+/// The digest of a condition's status and reason. It is stored in the record, so that the operator
+/// can later tell whether a condition is still the one that a handler set. The message is left out:
+/// a message that changes in each run would cost a write of the record each time.
 ///
-/// This is a stored format.
+/// Since these digests are stored in clusters, their definition must not change.
 pub(crate) fn digest_of(condition: &Value) -> Digest {
     let said = ["status", "reason"].map(|field| condition[field].as_str().unwrap_or(""));
     DigestKey::default().salted("").of(Some(&json!(said)))
 }
 
-/// Removes the condition of the type `kind`, if it has one of these digests.
+/// Removes the condition of the type `kind` if its digest is among `digests`, which are those of
+/// the values that the handler has set. If another writer has changed the condition, it stays.
 pub(super) fn withdraw(status: &mut Value, kind: &str, digests: &[Digest]) {
     if find(Some(status), kind).is_some_and(|stored| digests.contains(&digest_of(stored))) {
         remove(status, kind);
@@ -137,7 +139,8 @@ pub(super) fn withdraw(status: &mut Value, kind: &str, digests: &[Digest]) {
 
 /// Sets each condition of a result's `list`.
 pub(super) fn set_all(status: &mut Value, list: &[Value], target: &Target<'_>) {
-    // A status type with a plain `Vec` of conditions does not decode without the list.
+    // Create the list even if the result has no conditions: a status type with a plain `Vec` of
+    // conditions does not decode without the list.
     if status[CONDITIONS].is_null() {
         set_member(status, CONDITIONS, json!([]));
     }

@@ -40,15 +40,16 @@ pub enum Patch {
 
 /// One change of `.status`.
 ///
-/// The result of a reconciler or a timer is an [`OwnedResult`]. Any other result is merged into the
-/// status: see [`Self::merging`]. The option `replace` chooses otherwise: with `replace = false`
-/// any result is merged, and with `replace` see [`Self::replacing_all`].
+/// By default, the result of a reconciler or a timer is an [`OwnedResult`], and any other handler's
+/// result is merged into the status: see [`Self::merging`]. The handler's option `replace`
+/// overrides that. With `replace = false` the result is always merged, and with `replace` each of
+/// its fields replaces the stored field whole: see [`Self::replacing_all`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum StatusPatch {
     /// A merge patch, and the places in it that are Rust enums.
     Merge(Value, Vec<Variant>),
-    /// For an enum that is flattened into the status: these are the keys that a result sets, and
-    /// the keys of the enum's other variants are removed.
+    /// Removes the old variant of an enum that is flattened into the status. The strings are the
+    /// keys that a result sets. If they make up one variant, the keys of the other variants go.
     Displace(Vec<String>),
     /// Replaces the field with this key whole. A null removes the field.
     Replace(String, Value),
@@ -74,13 +75,14 @@ pub struct Target<'a> {
     pub stored: Option<&'a Value>,
     /// The status's schema, if the operator has the CRD.
     pub schema: Option<&'a Value>,
-    /// The field set of the status fields that the author's earlier results have set. See
-    /// [`OwnedResult`].
+    /// The status fields that this handler's earlier results have set, as a *field set*: the
+    /// `fieldsV1` tree of `managedFields`. See [`OwnedResult`].
     pub owned: Option<&'a Value>,
     /// The fields in `owned` that are not removed when a result omits them, because another handler
     /// has returned the same value.
     pub kept: Option<&'a KeptFields>,
-    /// `observedGeneration` is the SDK's, and no result removes it.
+    /// Whether the kind follows kstatus. The SDK then writes `observedGeneration` itself, and the
+    /// field stays when a result omits it.
     pub has_kstatus: bool,
     /// The object's `metadata.generation`.
     pub generation: Option<i64>,
@@ -95,7 +97,8 @@ impl Target<'_> {
     /// The `observedGeneration` to store for a handler that saw the generation `seen`.
     fn observed_generation(&self, seen: Option<i64>) -> Option<i64> {
         let seen = seen?;
-        // If the status is up to date, it must still look so after its own write.
+        // The handler saw the current generation, but this write will raise it by one. Store the
+        // raised generation, or the status would look out of date as soon as it is written.
         if self.raises_generation && self.generation == Some(seen) {
             return Some(seen.saturating_add(1));
         }
@@ -168,8 +171,8 @@ impl StatusPatch {
         }
     }
 
-    /// Whether this patch undoes all that `earlier` does, so that `earlier` need not be applied.
-    /// Both patches are of one handler.
+    /// Whether this patch overwrites all that `earlier` does, so that `earlier` need not be
+    /// applied. Both patches must come from the same handler.
     pub(crate) fn supersedes(&self, earlier: &Self) -> bool {
         match (self, earlier) {
             (Self::Replace(key, _), Self::Replace(earlier_key, _)) => key == earlier_key,
@@ -178,7 +181,8 @@ impl StatusPatch {
                 earlier.iter().all(|old| list.iter().any(|new| new["type"] == old["type"]))
             }
             (Self::Displace(keys), Self::Displace(earlier_keys)) => keys == earlier_keys,
-            // It may well remove nothing, so whatever sets that condition still counts.
+            // A withdrawal removes the condition only if its digest matches. It may do nothing, so
+            // the earlier patch must still be applied.
             (Self::WithdrawCondition(..), Self::SetCondition(_) | Self::RemoveCondition(_)) => {
                 false
             }
@@ -207,7 +211,8 @@ impl StatusPatch {
         let Self::Replace(key, value) = earlier else {
             return self.is_for_conditions() && self.supersedes(earlier);
         };
-        // Two maps are merged, so both count.
+        // A map that is merged into the earlier map leaves that map's other keys, so the earlier
+        // patch is still needed. Any other new value overwrites the earlier value.
         let is_replaced = |new: &Value| {
             matches!(self, Self::Replace(..)) || !new.is_object() || !value.is_object()
         };
@@ -277,7 +282,8 @@ impl StatusPatch {
 }
 
 /// Takes out of the merge patch `earlier` the fields of each enum for which `change` has another
-/// variant. The two need not have a key in common, and yet only one of them can be stored.
+/// variant. Say `earlier` sets `phase.Failed` and `change` sets `phase.Running`: the patches have
+/// no leaf in common, but only one of the variants can be stored.
 fn drop_displaced(earlier: &mut Value, change: &Value, variants: &[Variant], target: &Target<'_>) {
     if variants.is_empty() && target.schema.is_none() {
         return;
@@ -298,7 +304,7 @@ fn members_of(change: &Value) -> Vec<(&str, Cow<'_, Value>)> {
 /// The merge patch that `patches` amount to on the stored status; `None` if they change nothing.
 pub(crate) fn effect_of(patches: &[StatusPatch], target: &Target<'_>) -> Option<Value> {
     let stored = target.stored.unwrap_or(&Value::Null);
-    // The usual outcome is one result with no enum, and needs no copy of the status.
+    // A shortcut for the usual case, one result with no enum, which needs no copy of the status.
     match patches {
         [StatusPatch::Merge(change, variants)]
             if variants.is_empty() && target.schema.is_none() =>
@@ -317,8 +323,8 @@ pub(crate) fn effect_of(patches: &[StatusPatch], target: &Target<'_>) -> Option<
     patch::between(stored, &wanted)
 }
 
-/// The conditions that `patches` set, as a list. One from `SetCondition` has no
-/// `lastTransitionTime` yet.
+/// The conditions that `patches` set, as a JSON list to store in the record until the status can be
+/// written. A condition from `SetCondition` gets no `lastTransitionTime` yet.
 pub(crate) fn conditions_set_by(patches: &[StatusPatch], generation: Option<i64>) -> Value {
     let mut list = Vec::new();
     for patch in patches {
@@ -335,7 +341,9 @@ pub(crate) fn conditions_set_by(patches: &[StatusPatch], generation: Option<i64>
     list.into()
 }
 
-/// The patches for a status that has waited in the record: its fields, and its conditions.
+/// Reads back a result that was stored in the record because the API server had not stored it in
+/// the status yet. Returns the merge patch without its conditions, and the patches that set the
+/// conditions. A condition that has no `lastTransitionTime` gets `now`.
 pub(crate) fn from_record(mut change: Value, now: Time) -> (Value, Vec<StatusPatch>) {
     let Some(mut list) = take_conditions(&mut change) else { return (change, Vec::new()) };
     for condition in &mut list {

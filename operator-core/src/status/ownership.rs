@@ -1,16 +1,19 @@
-//! The result of a reconciler or a timer, which is all that this handler has to say.
+//! Applies the result of a reconciler or a timer to the status, and removes the fields that the
+//! same handler set earlier and now omits.
 //!
 //! Say a reconciler returns `problem: Some(..)` in one run, and `problem: None` in the next. The
 //! stored `problem` must then go. But the same struct may have `id: None` because a create handler
 //! fills in the id, and the stored `id` must stay. The two look alike in the result.
 //!
-//! The API server tells them apart. Each such handler writes under a field manager of its own, so
-//! `managedFields` lists exactly the fields whose present values came from that handler's results.
-//! A field goes only if it is listed there. That holds through a restart, and costs no request.
+//! `managedFields` tells the two cases apart. Each such handler writes under a field manager of its
+//! own, whose *field set* (its `fieldsV1` tree) lists exactly the fields whose present values came
+//! from that handler's results. The handler *owns* those fields, and only an owned field is
+//! removed. That works after a restart too, and costs no request.
 //!
-//! Say the create handler has returned `vm: {id, ip}`, and the reconciler has changed `ip` and now
-//! omits `vm`. Without `ip`, that struct would no longer decode. So an omitted value goes whole or
-//! stays whole, unless the schema shows that it is a map, whose keys do not depend on each other.
+//! A struct can have several owners. Say the create handler has returned `vm: {id, ip}`, and the
+//! reconciler has changed `ip` and now omits `vm`. If only `ip` were removed, the struct would no
+//! longer decode. So an omitted struct is removed only if the handler owns all of it. Single keys
+//! are removed from an omitted value only if the schema shows that the value is a map.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,18 +22,20 @@ use serde_json::{Map, Value};
 use super::{CONDITIONS, OBSERVED_GENERATION, Target, Variant, take_conditions, variants};
 use crate::json::patch;
 
-/// The paths of the fields that no omission removes, by who has said their values. See
-/// `planner/writes/kept.rs`.
+/// The paths of the fields that stay when their owner omits them, because another handler has
+/// returned the same value. They are grouped by that other handler: see `planner/writes/kept.rs`.
 pub type KeptFields = BTreeMap<String, BTreeSet<Vec<String>>>;
 
-/// A result whose omissions count: see the top of this file.
+/// The result of a reconciler or a timer. Applying it also removes the fields that the handler's
+/// earlier results have set and that this result omits.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OwnedResult {
     /// The fields that the result sets, without its conditions.
     pub(super) fields: Value,
     /// The places in `fields` that are Rust enums.
     pub(super) variants: Vec<Variant>,
-    /// The option `status`. The result says nothing about the status outside this member.
+    /// The member of the status that the handler's option `status` puts the result under. If it is
+    /// set, nothing outside that member is removed.
     pub(super) key: Option<String>,
     /// The result's conditions, until the planner takes them out. They share one list with other
     /// writers' conditions, so `managedFields` cannot tell whose each condition is.
@@ -38,14 +43,16 @@ pub struct OwnedResult {
 }
 
 impl OwnedResult {
-    /// `result` is a map with the members of the status, and so already under `key` if there is one.
+    /// Wraps what a handler has returned. `result` is a map of status members: if there is a `key`,
+    /// the caller has already put the returned value under it.
     pub fn new(mut result: Value, variants: Vec<Variant>, key: Option<&str>) -> Self {
         patch::drop_nulls(&mut result);
         let conditions = take_conditions(&mut result);
         Self { fields: result, variants, key: key.map(str::to_owned), conditions }
     }
 
-    /// Whether a condition that the result omits is one that the handler no longer reports.
+    /// Whether the result speaks for the handler's conditions, so that a condition that it omits is
+    /// withdrawn. It does not if it goes under another member of the status.
     pub(crate) fn covers_conditions(&self) -> bool {
         self.key.as_deref().is_none_or(|key| key == CONDITIONS)
     }
@@ -108,7 +115,8 @@ impl<'a> Omissions<'a> {
     ) -> Map<String, Value> {
         let mut removals = Map::new();
         for (key, value) in patch::members(stored) {
-            // Only a map is merged. Any other value that is returned replaces the stored one.
+            // Skip a member that the result replaces whole, which is any returned value other than
+            // a map that is merged into a stored map.
             let is_merged = value.is_object() && returned[key].is_object();
             if !is_merged && !returned[key].is_null() {
                 continue;
@@ -124,7 +132,8 @@ impl<'a> Omissions<'a> {
         removals
     }
 
-    /// The merge patch for one member that is owned, at least in part.
+    /// What to remove from one member that the handler owns at least in part: null for the whole
+    /// member, a merge patch for some of its keys, or `None` for nothing.
     fn in_member(
         &mut self,
         stored: &'a Value,
@@ -141,17 +150,19 @@ impl<'a> Omissions<'a> {
             Value::Array(items) if !owns_all(items, owned) => return None,
             _ => return Some(Value::Null),
         };
-        let inside = self.in_map(stored, owned, returned, schema);
-        let becomes_empty = members.keys().all(|key| inside.get(key) == Some(&Value::Null));
+        let removals = self.in_map(stored, owned, returned, schema);
+        let becomes_empty = members.keys().all(|key| removals.get(key) == Some(&Value::Null));
         if returned.is_null() && becomes_empty {
             Some(Value::Null)
         } else if returned.is_object() || schema["additionalProperties"].is_object() {
-            patch::non_empty(inside)
+            patch::non_empty(removals)
         } else {
+            // An omitted struct that cannot go whole stays whole, or it might no longer decode.
             None
         }
     }
 
+    /// Whether the value at the current path is one of the `KeptFields`.
     fn is_kept(&self) -> bool {
         let mut paths = self.kept.into_iter().flat_map(BTreeMap::values).flatten();
         paths.any(|path| *path == self.path)
@@ -163,8 +174,9 @@ fn set_of_member<'a>(owned: &'a Value, key: &str) -> Option<&'a Value> {
     if is_owned_whole(owned) { Some(owned) } else { owned.get(format!("f:{key}")) }
 }
 
-/// An atomic map or list has one owner, and its field set is empty. One in which only the items are
-/// others' has the key `.`: see `object/writers.rs`.
+/// Whether the field set `owned` stands for all of a value, which an empty field set does: an
+/// atomic map or list has one owner. If the handler only created a map whose keys belong to others,
+/// `object/writers.rs` has added the key `.`, so that the field set is not empty.
 fn is_owned_whole(owned: &Value) -> bool {
     owned.as_object().is_some_and(Map::is_empty)
 }
@@ -174,8 +186,8 @@ pub(crate) fn owns(owned: &Value, path: &[impl AsRef<str>]) -> bool {
     path.iter().try_fold(owned, |set, key| set_of_member(set, key.as_ref())).is_some()
 }
 
-/// The field set of a keyed list has a key for each item that is owned, and the key `.` for the list
-/// itself.
+/// Whether the field set `owned` has every item of a list. For a list of the type `map` or `set`,
+/// the field set has one key for each owned item, and the key `.` for the list itself.
 fn owns_all(items: &[Value], owned: &Value) -> bool {
     let owned_items = patch::members(owned).filter(|(key, _)| *key != ".").count();
     is_owned_whole(owned) || owned_items == items.len()

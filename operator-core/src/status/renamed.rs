@@ -1,9 +1,9 @@
 //! Writes a renamed field of the status under the name that is stored.
 //!
-//! Say a release renames `net` to `network`, with an alias. Its results have the new name, while a
-//! stored status has the old one, and cannot have both. To move the field would take it from its
-//! field managers, and would hide it from the earlier release after a rollback. So it stays where
-//! it is, and the result takes the old name.
+//! Say a release of the operator renames `net` to `network`, with a serde alias. Its results have
+//! the new name, while a stored status has the old name, and a status cannot have both. Moving the
+//! field would take it from its field managers, and would hide it from the earlier release after a
+//! rollback. So the stored field stays where it is, and the result is given the old name.
 
 use std::borrow::Cow;
 
@@ -20,7 +20,8 @@ struct Stored<'a> {
 }
 
 impl<'a> Stored<'a> {
-    /// The name under which this map has the field `name`, or would get it.
+    /// The name to write the field `name` under: the alias that this stored map uses for the field,
+    /// or else `name` itself.
     fn name_of(self, name: &str) -> String {
         let mut aliases = aliases(self.schema);
         let stored = aliases.find(|(alias, main)| *main == name && !self.value[alias].is_null());
@@ -33,6 +34,7 @@ impl<'a> Stored<'a> {
         Self { value: &self.value[name], schema }
     }
 
+    /// Whether this value has a field that is stored under an alias, at any depth.
     fn has_an_alias(self) -> bool {
         match self.value {
             Value::Array(_) => self.first_item().has_an_alias(),
@@ -44,12 +46,13 @@ impl<'a> Stored<'a> {
         }
     }
 
-    /// A list is replaced whole, so all of the new items take the names that its first item has.
+    /// The first item of a stored list. A list is replaced whole, so its items cannot be paired
+    /// with the new items. All new items take the names that this first item uses.
     fn first_item(self) -> Self {
         Self { value: &self.value[0], schema: &self.schema["items"] }
     }
 
-    /// `returned` with this value's names.
+    /// A copy of `returned` in which each field has the name that the stored value uses for it.
     fn rename(self, returned: &Value) -> Value {
         match returned {
             Value::Array(items) => {
@@ -57,7 +60,8 @@ impl<'a> Stored<'a> {
             }
             Value::Object(_) => {
                 let fields = patch::members(returned).map(|(name, field)| {
-                    // An edit that has both names moves the field on purpose.
+                    // An edit with both names, like `{"net": null, "network": {..}}`, moves the
+                    // field on purpose, so its names are left as they are.
                     let mut name_in_status = self.name_of(name);
                     if returned.get(&name_in_status).is_some() {
                         name_in_status.clone_from(name);
@@ -72,6 +76,7 @@ impl<'a> Stored<'a> {
         }
     }
 
+    /// Rewrites the path of each enum in `variants` to the names that the stored value uses.
     fn rename_paths(self, variants: &mut [Variant]) {
         for variant in variants {
             let mut parent = self;

@@ -30,7 +30,8 @@ pub(super) struct Finder {
     found: Vec<Variant>,
     /// The name of the struct that has just begun, until its first field is serialized.
     struct_just_begun: Option<&'static str>,
-    /// The name of the enum of the last unit variant in the current field.
+    /// If the current field has serialized a unit variant, the name of that variant's enum. It is
+    /// how an adjacent tag is recognised.
     enum_of_unit_variant: Option<&'static str>,
 }
 

@@ -43,7 +43,7 @@ impl Variant {
 
     /// If `change` has another variant of this enum than `stored` has, removes the stored variant.
     fn displace(&self, stored: &mut Value, change: &Value) {
-        // A newer change may have taken the enum out of `change`.
+        // The enum may be gone from `change`, if a newer patch has contradicted that part.
         let Some(new) = value_at(change, &self.path) else { return };
         let Some(old) = map_at(stored, &self.path) else { return };
         match self.tag {
