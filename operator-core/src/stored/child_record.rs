@@ -32,7 +32,7 @@ pub struct ChildRecord {
     /// scope. `None` if the parent never had such children, or if the record was written by a
     /// release that did not store the namespaces.
     pub namespaces: Option<Arc<BTreeSet<String>>>,
-    /// `None` if there never were any notes.
+    /// The notes on single children; `None` if there never were any.
     pub notes: Option<Arc<ChildNotes>>,
 }
 
@@ -54,9 +54,9 @@ pub struct ChildNotes {
     /// not lose them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub carried: BTreeMap<String, Value>,
-    /// The parent's *witness* has been created: a small object in the parent's namespace that the
-    /// parent owns. If the witness loses its owner reference, the parent was deleted with
-    /// `--cascade=orphan`.
+    /// Whether the parent's *witness* has been created: a small object (a PodTemplate) in the
+    /// parent's namespace that the parent owns. If the witness loses its owner reference, the
+    /// operator knows that the parent was deleted with `--cascade=orphan`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub witness: bool,
 }
@@ -150,7 +150,8 @@ impl ChildRecord {
         }
     }
 
-    /// A person has run `retry`, and so allows the missing children to be made anew.
+    /// Empties `missing`, so that those children may be made again. A person asks for this with the
+    /// command `retry`.
     pub(crate) fn forget_missing(&mut self) {
         if !self.notes().missing.is_empty() {
             self.notes_mut().missing.clear();

@@ -47,7 +47,8 @@ pub struct Mark {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub also: Vec<String>,
     /// The child was made through `Children::keeping`, and so outlives its parent. It has no owner
-    /// reference. Where the operator would delete another child, it only lets go of this child.
+    /// reference. Where the operator would delete an ordinary child, it stops managing this child
+    /// and leaves it in the cluster.
     #[serde(default, skip_serializing_if = "is_false")]
     pub keep: bool,
     /// `Children::ensure` has returned the child. `Children::sync`, which removes the children that
@@ -69,9 +70,9 @@ pub struct Mark {
 pub struct BodyDigest {
     /// The digest.
     pub digest: Digest,
-    /// The digest of an absent value, which depends only on the parent's UID and the digest key. If
-    /// two salts differ, the two `digest`s would differ even for equal objects, so they cannot be
-    /// compared.
+    /// Identifies the parent's UID and the digest key that `digest` was made with: it is the digest
+    /// of an absent value. Two `digest`s can be compared only if their salts are equal, since
+    /// otherwise they differ even for equal objects.
     pub salt: Digest,
 }
 
@@ -79,7 +80,8 @@ fn is_false(flag: &bool) -> bool {
     !flag
 }
 
-/// A kind as a [`Mark`] names it.
+/// A kind with its group, as a [`Mark`] stores it: `Deployment.apps`, or `Secret` in the core
+/// group.
 pub fn qualified_kind(api_version: &str, kind: &str) -> String {
     match api_version.split_once('/') {
         Some((group, _)) => format!("{kind}.{group}"),
@@ -94,9 +96,10 @@ impl Mark {
         if mark.names(child) { Some(mark) } else { None }
     }
 
-    /// The mark on a `child` that a restore has changed so that the mark no longer names it: the
-    /// child and its parent are in another namespace now, or the child has lost its `generateName`.
-    /// The result names the child and the parent as they are now.
+    /// Reads the mark of a `child` that was restored from a backup, and that the mark no longer
+    /// names: the child and its parent are in another namespace now, or the child has lost its
+    /// `generateName`. The result names the child and the parent as they are now. `None` if a
+    /// restore does not explain the difference.
     pub fn after_restore(child: &Object, operator: &OperatorName) -> Option<Self> {
         let mut mark = Self::parse(child.annotation(operator.mark())?)?;
         let (old_namespace, old_name) = mark.child.split_once('/')?;
@@ -151,9 +154,9 @@ impl Mark {
     /// `live` is the mark that the child has now.
     ///
     /// A reconciler and a timer may apply the same desired object. If each wrote its own name, they
-    /// would rewrite the mark in turn for ever. So two such handlers share the child: the first
-    /// stays in `handler`, and the other is added to `also`. `repeats` says whether the handler of
-    /// a given name runs again and again.
+    /// would rewrite the mark in turn for ever. So two such handlers share the child: the handler
+    /// that came first stays in `handler`, and the newcomer is added to `also`. `repeats` says
+    /// whether the handler of a given name runs again and again, as reconcilers and timers do.
     pub fn replacing(mut self, live: &Self, repeats: impl Fn(&str) -> bool) -> Self {
         self.ensured |= live.ensured;
         self.swept = live.swept;
@@ -198,8 +201,8 @@ impl Mark {
         !self.ensured && !self.restored && self.handlers().any(|known| known == handler)
     }
 
-    /// The mark after `handler` has stopped applying a child that it shares. One of the other
-    /// handlers that is a reconciler becomes the child's `handler`. `None` if there is no such
+    /// The mark to write when `handler` stops applying a child that it shares with other handlers.
+    /// A reconciler among those becomes the mark's `handler`. `None` if none of them is a
     /// reconciler.
     pub fn left_by(&self, handler: &str, is_reconciler: impl Fn(&str) -> bool) -> Option<Self> {
         let mut others: Vec<_> =

@@ -1,4 +1,13 @@
-//! What an operator remembers about an object, and its stored form. docs/record.md is the format.
+//! The *record*: what an operator remembers about an object, stored in one annotation on the
+//! object.
+//!
+//! The record says which handlers have run, which state each has handled, and how far an unfinished
+//! change has got. So a restart repeats no finished work. The planner works on a `Record`, which is
+//! encoded as a `StoredRecord`. docs/record.md has the format.
+//!
+//! A *handler key* names one handler in the record. It is `name/cause`, with the field at the end
+//! if the handler follows one, as in `resize/update/spec.size`. A handler's *input* is the part of
+//! the object that it reacts to, and a *digest* is a short hash.
 
 use std::{
     borrow::Cow,
@@ -21,25 +30,27 @@ use crate::{
 /// The format that this release writes.
 pub const FORMAT: u32 = 1;
 
-/// The most that a record may take. All of an object's annotations share 256 KiB.
+/// The most bytes that a record may take. All of an object's annotations share 256 KiB.
 pub const RECORD_LIMIT: usize = 48 * 1024;
 
-/// By type: the digest of a condition's status and reason. While a new value is on its way to the API
-/// server, the digest of the stored one is there too.
+/// The conditions that one handler has set: for each type, the digest of the condition's status and
+/// reason. Until the API server has stored a new value, the list has both the old and the new
+/// digest.
 pub type OwnConditions = BTreeMap<String, Vec<Digest>>;
 
 /// The handlers' state for one object.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
-    /// The time of the last write, forced to increase. It tells a rolled-back record from a newer
-    /// one.
+    /// The time of the last write in Unix milliseconds, raised if need be so that it always grows.
+    /// It shows when an old record has been put back, as by `kubectl rollout undo`.
     pub seq: u64,
-    /// The name of the key that the digests were made with.
+    /// The name of the secret key that the digests were made with; `None` if there was no such key.
     pub key: Option<String>,
     /// The API version of the states that the digests were made of. Earlier releases did not store
     /// it.
     pub version: Option<Arc<str>>,
-    /// The UID of the object that this one's record was copied from.
+    /// If the object came with another object's record, as after a restore from a backup, the UID
+    /// of that other object.
     pub copied_from: Option<String>,
     /// When the `retry` command asked for another try. The operator acts on it and then removes it.
     pub retry: Option<Time>,
@@ -52,14 +63,16 @@ pub struct Record {
     pub results: Option<Arc<BTreeMap<String, Value>>>,
     /// By the name of a reconciler or a timer: the conditions that its results have set.
     pub conditions: Option<Arc<BTreeMap<String, OwnConditions>>>,
-    /// The paths of the status fields that a reconciler or a timer has set and must not remove, by
-    /// who else has said their values.
+    /// The paths of the status fields that a reconciler or a timer has set and must not remove,
+    /// because another handler has returned the same value. They are grouped by that other handler:
+    /// see `planner/writes/kept.rs`.
     pub kept: Option<Arc<BTreeMap<String, BTreeSet<Vec<String>>>>>,
-    /// State by handler key.
+    /// Each handler's state, by handler key.
     pub entries: Entries,
 }
 
-/// Entries by handler key. There are few, and there is one list for each object, so it is a `Vec`.
+/// The handlers' entries, sorted by handler key. Each object has its own few entries, so a `Vec`
+/// takes less memory than a map would.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Entries(Vec<(Arc<str>, Entry)>);
 
@@ -68,35 +81,38 @@ pub struct Entries(Vec<(Arc<str>, Entry)>);
 pub struct Entry {
     /// A handler that runs once has run, or a timer has ticked.
     pub done: bool,
-    /// The input that was last handled.
+    /// The digest of the input that was last handled.
     pub digest: Option<Digest>,
     /// The state that was last handled, for `Diff` and `Old`.
     pub old: Option<Arc<Snapshot>>,
-    /// An unfinished change.
+    /// The progress of a change that the handler has begun and not finished.
     pub open: Option<Box<Progress>>,
-    /// For a delete handler, or one with a `finally`: which installation's it is.
+    /// For a delete handler, or a handler with a `finally`: the selectors that it was configured
+    /// with. Several installations of an operator share the record, and this shows which of them
+    /// the entry belongs to.
     pub selectors: Option<Arc<Selectors>>,
     /// When a timer, daemon or requeued reconciler is next due. It is not stored.
     pub wake: Option<Time>,
 }
 
-/// The selectors by which an installation took an object for its own.
+/// The selectors with which one installation of the operator chooses the objects that it handles.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Selectors {
-    /// For labels.
+    /// The label selector.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub labels: String,
-    /// For annotations.
+    /// The annotation selector.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub annotations: String,
-    /// For fields.
+    /// The field selector.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub fields: String,
 }
 
 impl Selectors {
-    /// A stored selector that does not parse selects nothing.
+    /// Whether `object` matches all three selectors. A selector that does not parse matches
+    /// nothing.
     pub(crate) fn select(&self, object: &Object) -> bool {
         let Ok(labels) = self.labels.parse::<Selector>() else { return false };
         let Ok(annotations) = self.annotations.parse::<Selector>() else { return false };
@@ -111,17 +127,19 @@ impl Selectors {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
-    /// The input that the attempts were made on; `None` before the first.
+    /// The digest of the input that the attempts were made on; `None` before the first attempt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub input: Option<Digest>,
     /// When the first attempt began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<Time>,
-    /// When the change was first tried, if its attempts have begun afresh since. The idempotency
-    /// key has it.
+    /// The original value of `since`, if `since` has been reset or shifted. The idempotency key
+    /// that the handler gets is made from the original time, and must stay the same for the whole
+    /// change.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first: Option<Time>,
-    /// The handler's key then, if its `field` has changed since. The idempotency key has it too.
+    /// The handler key at the first attempt, if the handler's `field` has changed since. The
+    /// idempotency key is made from this original key too.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
     /// How many attempts have failed.
@@ -133,26 +151,29 @@ pub struct Progress {
     /// Why the last attempt did not finish.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// The reason that the last attempt gave for conditions.
+    /// The reason that came with the last attempt's error or `Waiting`. The SDK's conditions show
+    /// it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     /// The last attempt returned `Waiting`.
     #[serde(skip_serializing_if = "is_default")]
     pub waiting: bool,
-    /// No attempt follows until the input changes.
+    /// The handler has failed for good: no attempt follows until its input changes.
     #[serde(skip_serializing_if = "is_default")]
     pub parked: bool,
-    /// A create handler has succeeded, and is parked because the server rejected its edit. Neither a
-    /// wake nor another binary runs it again.
+    /// A create handler has succeeded, and is parked only because the API server rejected its edit.
+    /// Its work is done, so unlike other parked handlers it is not run again when it is woken, or
+    /// when a new build of the operator starts.
     #[serde(skip_serializing_if = "is_default")]
     pub rejected: bool,
-    /// The binary in which the handler was parked. Another binary may have the fix, and tries again.
+    /// A digest of the operator's executable at the time that the handler was parked. Another build
+    /// may have fixed the bug, and so tries the handler again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub binary: Option<String>,
-    /// Finished steps and their results.
+    /// The result of each finished step of the handler's `Steps`, by the step's id.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub steps: BTreeMap<String, Value>,
-    /// For a `finally` function: how its change ended.
+    /// In the entry of a `finally` function: how the change that it follows has ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ending: Option<Ending>,
     /// When a waiting handler is polled again. It is not stored, so that waiting costs no writes.
@@ -161,21 +182,22 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Forgets the attempts so far. It is still the same change, with its finished steps and its
-    /// ending.
+    /// Forgets the attempts so far. The change stays the same, so its finished steps, its ending
+    /// and its idempotency key are kept.
     pub(crate) fn restart(&mut self) {
         let steps = std::mem::take(&mut self.steps);
         let first = self.first.or(self.since);
         *self = Self { steps, first, key: self.key.take(), ending: self.ending, ..Self::default() };
     }
 
-    /// Puts the times onto another clock. The idempotency key must stay the same, so `first` keeps
-    /// the time that the key has.
+    /// Converts the times between the steady clock and the wall clock. The idempotency key must not
+    /// change, so `first` keeps the unconverted time that the key is made from.
     fn convert_times(&mut self, convert: impl Fn(Time) -> Time) {
-        let in_key = self.first.or(self.since);
+        let time_in_idempotency_key = self.first.or(self.since);
         self.since = self.since.map(&convert);
         self.next = self.next.map(&convert);
-        self.first = if in_key == self.since { None } else { in_key };
+        self.first =
+            if time_in_idempotency_key == self.since { None } else { time_in_idempotency_key };
     }
 }
 
@@ -192,12 +214,12 @@ pub enum Ending {
     Overtaken,
 }
 
-/// What an annotation turned out to hold.
+/// What `Record::decode` has found in the record annotation.
 #[derive(Debug, PartialEq)]
 pub enum Found {
     /// This object's record.
     Own(Record),
-    /// The record of the object with this UID.
+    /// A record that was copied from another object, which has this UID.
     Copied(String),
     /// This object's record, in a format from a later release.
     Newer(u32),
@@ -212,6 +234,7 @@ struct Header {
     uid: String,
 }
 
+/// The JSON form of a `Record`. `v` is the number of the format.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct StoredRecord<'a> {
@@ -237,11 +260,13 @@ struct StoredRecord<'a> {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     kept: Option<Cow<'a, BTreeMap<String, BTreeSet<Vec<String>>>>>,
     handlers: BTreeMap<Cow<'a, str>, StoredEntry<'a>>,
-    /// Handlers mostly share their previous state, so each is stored once.
+    /// The previous states that the entries refer to by index. Most handlers have the same previous
+    /// state, so each distinct state is stored once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     states: Vec<Cow<'a, Snapshot>>,
 }
 
+/// The JSON form of an `Entry`.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct StoredEntry<'a> {
@@ -249,8 +274,8 @@ struct StoredEntry<'a> {
     done: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     digest: Option<Digest>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     /// An index into the record's `states`.
+    #[serde(skip_serializing_if = "Option::is_none")]
     state: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     open: Option<Cow<'a, Progress>>,
@@ -269,6 +294,7 @@ impl Record {
             Ok(stored) if stored.v == FORMAT && stored.uid == uid => Found::Own(stored.into()),
             _ => match serde_json::from_str::<Header>(annotation) {
                 Ok(header) if header.uid != uid => {
+                    // Anybody can edit the annotation, so its UID may be of any length.
                     Found::Copied(crate::redact::truncated(&header.uid, 64))
                 }
                 Ok(header) if header.v > FORMAT => Found::Newer(header.v),
@@ -282,8 +308,9 @@ impl Record {
         self.encode_with_seq(uid, self.seq)
     }
 
-    /// The record as it is stored. In memory its times are on the steady clock, but other processes
-    /// read them by the wall clock.
+    /// The record with its times on the wall clock, ready to be stored. In memory the times are on
+    /// this process's steady clock, which never jumps, but other processes can read only wall-clock
+    /// times. `skew` is the difference between the two clocks.
     pub(crate) fn on_wall_clock(&self, skew: Skew) -> Cow<'_, Self> {
         let mut record = Cow::Borrowed(self);
         if skew != Skew::default() {
@@ -381,13 +408,14 @@ impl Record {
         }
     }
 
-    /// Drops one handler's previous state. Returns whether there was one.
+    /// Drops one handler's previous state, to make the record smaller. Returns `false` if no
+    /// handler had a state left to drop.
     pub fn forget_a_state(&mut self) -> bool {
         self.entries.values_mut().rev().find_map(|entry| entry.old.take()).is_some()
     }
 }
 
-/// The index of `state` among `states`.
+/// The index of `state` in `states`, to which it is appended if it is not there yet.
 fn find_or_add<'a>(states: &mut Vec<Cow<'a, Snapshot>>, state: &'a Snapshot) -> usize {
     if let Some(index) = states.iter().position(|known| **known == *state) {
         return index;
@@ -426,6 +454,7 @@ impl From<StoredRecord<'_>> for Record {
 }
 
 impl Entries {
+    /// `Ok` with the index of `key`, or `Err` with the index at which `key` would be inserted.
     fn find(&self, key: &str) -> Result<usize, usize> {
         self.0.binary_search_by(|(known, _)| (**known).cmp(key))
     }
@@ -444,17 +473,17 @@ impl Entries {
         self.0.iter_mut().map(|(_, entry)| entry)
     }
 
-    /// One entry.
+    /// The entry for this handler key.
     pub fn get(&self, key: &str) -> Option<&Entry> {
         self.find(key).ok().map(|index| &self.0[index].1)
     }
 
-    /// One entry, to change.
+    /// The entry for this handler key, to change.
     pub fn get_mut(&mut self, key: &str) -> Option<&mut Entry> {
         self.find(key).ok().map(|index| &mut self.0[index].1)
     }
 
-    /// One entry, made if there is none.
+    /// The entry for this handler key. An empty entry is added if there is none.
     pub fn entry(&mut self, key: &Arc<str>) -> &mut Entry {
         let index = self.find(key).unwrap_or_else(|index| {
             self.0.reserve_exact(1);
@@ -469,26 +498,28 @@ impl Entries {
         self.0.retain_mut(|(key, entry)| keep(key, entry));
     }
 
-    /// Forgets one entry.
+    /// Removes the entry for this handler key.
     pub fn remove(&mut self, key: &str) {
         self.retain(|known, _| known != key);
     }
 }
 
-/// The part of an encoded record that follows its `seq`. Two writes of the same record differ only
-/// in their `seq`, and so have the same such part.
+/// The text of an encoded record after its `seq`. Each write has a new `seq`, so compare this text
+/// to tell whether two records say the same.
 pub(crate) fn after_seq(encoded: &str) -> &str {
     let (_, rest) = encoded.split_once("\"seq\":").unwrap_or(("", encoded));
     rest.trim_start_matches(|digit: char| digit.is_ascii_digit())
 }
 
-/// The cause in a handler key, `name/cause[/field]`.
+/// The cause in a handler key: `update` in `resize/update/spec.size`.
 pub fn cause_in(key: &str) -> &str {
     key.split('/').nth(1).unwrap_or_default()
 }
 
-/// A handler key without its field, and the field.
+/// Splits a handler key before its field: `resize/update/spec.size` gives `resize/update` and
+/// `spec.size`.
 pub(crate) fn split_field(key: &str) -> (&str, Option<&str>) {
+    // The key of a `finally` function has one more part, as in `resize/finally/update/spec.size`.
     let parts = if cause_in(key) == "finally" { 3 } else { 2 };
     match key.match_indices('/').nth(parts - 1) {
         Some((at, _)) => (&key[..at], Some(&key[at + 1..])),
@@ -496,7 +527,8 @@ pub(crate) fn split_field(key: &str) -> (&str, Option<&str>) {
     }
 }
 
-/// Whether `given` is `key`, or the name in it.
+/// Whether `given`, which a user wrote, refers to the handler with this key. It may be the whole
+/// key, such as `resize/update`, or only the name, `resize`.
 pub fn names(given: &str, key: &str) -> bool {
     given == key || key.split('/').next() == Some(given)
 }
@@ -505,8 +537,8 @@ pub fn names(given: &str, key: &str) -> bool {
 mod tests {
     use super::*;
 
-    /// Records of this format are on users' objects. This file never changes; a new format adds
-    /// one.
+    /// A sample of format 1. Such records are on users' objects, so never change the sample. For a
+    /// new format, add another sample.
     const FORMAT_1: &str = include_str!("../../tests/records/format-1.json");
 
     #[test]

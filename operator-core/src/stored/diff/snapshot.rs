@@ -192,8 +192,8 @@ impl Splitter<'_> {
     }
 }
 
-/// A snapshot treats a list as one value, so a list with a secret anywhere in it is secret as a
-/// whole.
+/// Whether the scalar or list at `path` is secret. A snapshot treats a list as one value, so a list
+/// with a secret anywhere in it is secret as a whole.
 fn is_secret_leaf(leaf: &Value, path: &[&str], secrecy: &Secrecy) -> bool {
     if leaf.is_array() { secrecy.touches(path) } else { secrecy.covers(path) }
 }

@@ -4,8 +4,8 @@
 //! A *shard* is the group of objects that one Lease stands for. A leader election is the case of
 //! one shard. [`crate::election`] decides who takes which Lease.
 //!
-//! No time that another machine wrote is ever used: a Lease has expired when this process has seen
-//! the Lease unchanged for its duration.
+//! Clocks differ between machines, so the times in a Lease are never compared with this machine's
+//! clock. A Lease has expired when this process has seen it unchanged for the Lease's duration.
 
 mod object;
 

@@ -28,10 +28,12 @@ const SCOPE: &str = "scope";
 /// The annotation with a digest of the selectors that the holder's handlers were configured with.
 const SELECTORS: &str = "selectors";
 /// The annotation that names the holder who wrote [`SCOPE`] and [`SELECTORS`]. After a rollback, an
-/// earlier release takes the Lease and leaves all three as they are.
+/// earlier release takes the Lease and leaves all three annotations as they are. So the scope
+/// counts only if this annotation names the present holder.
 const SCOPE_OF: &str = "scope-of";
-/// An annotation that is written but never read here. A `--take-over` run of the previous release
-/// starts only if this annotation names the holder.
+/// The annotation by which the holder says that it will stand by for a developer's `--take-over`
+/// run. This release never reads it, but a `--take-over` run of the previous release starts only if
+/// this annotation names the holder.
 const YIELDS: &str = "yields";
 /// The duration of a Lease that states none. It is client-go's default.
 const DEFAULT_SECONDS: u64 = 15;
@@ -52,7 +54,8 @@ pub fn take_over_name(operator: &OperatorName) -> String {
     format!("{}-take-over", operator.as_str())
 }
 
-/// Which objects a replica handles, as texts that are only compared and shown.
+/// Which objects a replica handles. The texts are never parsed: they are only compared with those
+/// of other replicas, and shown to people.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scope {
     /// The namespaces that it watches.
@@ -219,7 +222,8 @@ impl Lease {
     }
 }
 
-/// The body has no `apiVersion` or `kind`, since the server takes them from the request's path.
+/// The body of a write. It has no `apiVersion` or `kind`, since the server takes them from the
+/// request's path.
 fn body_of(metadata: &ObjectMeta, spec: &LeaseSpec) -> Value {
     json!({"metadata": metadata, "spec": spec})
 }
