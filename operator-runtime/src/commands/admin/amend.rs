@@ -82,7 +82,8 @@ pub(super) async fn amend(
     Ok(false)
 }
 
-/// `None` if the object with this UID is gone, even if another object has taken its name.
+/// Reads the object at `path` again. Returns `None` if the object with this UID is gone, even if
+/// another object has taken its name.
 async fn read_again(api: &Api, path: &str, uid: &str) -> Result<Option<Object>, Failure> {
     let object = match api.get(path).await {
         Ok(json) => Object::parse(&json),

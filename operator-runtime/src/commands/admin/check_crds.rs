@@ -1,14 +1,16 @@
-//! The command `check-crds`: tells whether this release's CRDs can replace the installed ones at no
-//! cost to stored data. The Helm chart runs it before a rollback.
+//! The command `check-crds`: tells whether this release's CRDs can replace the installed CRDs
+//! without the loss of stored data. The Helm chart runs the command before a rollback.
 
 use serde_json::json;
 
 use super::{CommandContext, Report, cannot};
 use crate::{Error, commands::manifests::crds_if_any, crd_losses, net::in_a_pod};
 
+/// The advice that goes with each CRD that would lose data.
 const KEEP_INSTALLED: &str =
     "To keep that data, deploy this release with the CRD that is installed";
-/// Helm refuses to upgrade a release whose last operation is pending.
+/// The advice that is added when the command fails in a pod, as it does in the chart's rollback
+/// hook. Helm leaves the stopped rollback pending, and refuses to upgrade until that has ended.
 const AFTER_A_STOPPED_ROLLBACK: &str = "If this stops a `helm rollback`, Helm leaves that as pending. \
                                         To end it, roll back to the revision that is deployed.\n";
 

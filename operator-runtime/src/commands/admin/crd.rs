@@ -88,8 +88,9 @@ impl InstalledCrd {
         self.status.stored_versions.as_deref().unwrap_or_default()
     }
 
-    /// Whether this is the same CRD as `earlier`, with the same `spec.versions`. The generation
-    /// cannot tell, because it also rises when a conversion webhook's CA bundle is renewed.
+    /// Whether this is the same CRD as `earlier`, with the same `spec.versions`. Comparing
+    /// `metadata.generation` would not do, because the generation also rises when a conversion
+    /// webhook's CA bundle is renewed.
     pub(super) fn has_same_versions_as(&self, earlier: &Self) -> bool {
         self.metadata.uid == earlier.metadata.uid && self.spec.versions == earlier.spec.versions
     }

@@ -58,7 +58,7 @@ struct Migration {
     failures: Vec<String>,
 }
 
-/// Where a listed object is.
+/// The namespace and the name of a listed object.
 struct ObjectKey {
     namespace: Option<String>,
     name: String,
@@ -155,15 +155,21 @@ async fn migrate_crd(
     if !options.dry_run && migration.failed == 0 && !is_trimmed_already {
         trim_stored_versions(api, id, &crd, &mut migration).await?;
     }
-    if let Err(failure) = release_conversion(api, id, verb).await {
+    if let Err(failure) = disown_conversion_ca_bundle(api, id, verb).await {
         migration.failures.push(format!("cannot release the conversion's caBundle: {failure}"));
     }
     Ok(migration)
 }
 
-/// Lets the next release remove the CRD's conversion by server-side apply. An operator that writes
-/// the `caBundle` sees to that itself, but cert-manager does not.
-async fn release_conversion(api: &Api, id: &ResourceId, verb: Verb<'_>) -> Result<(), Failure> {
+/// Edits the CRD's `managedFields`, so that whoever wrote the conversion's `caBundle` no longer
+/// owns that field. Otherwise, when the next release drops the conversion by server-side apply, the
+/// `caBundle` would stay behind, and the server would refuse the incomplete conversion. An operator
+/// that writes the `caBundle` gives up its ownership by itself, but cert-manager does not.
+async fn disown_conversion_ca_bundle(
+    api: &Api,
+    id: &ResourceId,
+    verb: Verb<'_>,
+) -> Result<(), Failure> {
     let path = format!("{CRDS}/{id}");
     let crd: Value = api.get_as(&path).await?;
     if let Some(patch) = disown_ca_bundle(&crd["metadata"]) {

@@ -62,8 +62,10 @@ impl TargetResource {
 /// A resource that the operator needs, and that the cluster does not serve in the handlers' version.
 pub(super) struct Unserved<'a> {
     pub(super) id: &'a ResourceId,
+    /// Why discovery did not find the resource.
     why: String,
-    /// A version that is served. If there is one, the resource may have objects.
+    /// Another version in which the resource is served, if any. The resource may then have objects,
+    /// which the handlers cannot read.
     pub(super) other_version: Option<String>,
 }
 
@@ -169,8 +171,9 @@ impl CommandContext {
         Ok(resources)
     }
 
-    /// The `candidates` that [`target_resources`](Self::target_resources) leaves out, other than
-    /// optional resources that are not installed.
+    /// The `candidates` that the cluster does not serve in the handlers' version, and that
+    /// [`target_resources`](Self::target_resources) therefore leaves out. An optional resource is
+    /// returned only if it is served in another version, since it is no problem if it is absent.
     pub(super) async fn unserved_among<'a>(
         &self,
         candidates: impl IntoIterator<Item = &'a ResourceId>,

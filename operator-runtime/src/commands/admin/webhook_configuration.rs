@@ -70,8 +70,10 @@ impl WebhookConfiguration {
     }
 }
 
-/// If this release has no webhook, the resources that still have a configuration of this
-/// installation's. A user who may not read those is told of none.
+/// Finds the webhook configurations that an earlier release has left behind, if this release has no
+/// webhook. Returns the resource of each, such as `validatingwebhookconfigurations`. A
+/// configuration is left out if the user may not read it, or if it calls no Service in a given
+/// `--own-namespace`.
 pub(super) async fn left_over(context: &CommandContext) -> Vec<&'static str> {
     let mut resources = Vec::new();
     if !context.registry.webhooks.is_empty() {

@@ -20,7 +20,7 @@ pub(super) struct ServiceAccount<'a> {
 }
 
 impl<'a> ServiceAccount<'a> {
-    /// `None` if the user is not a ServiceAccount.
+    /// Splits a user name into its parts. Returns `None` if the user is not a ServiceAccount.
     pub(super) fn from_user(user: &'a str) -> Option<Self> {
         let (namespace, name) = user.strip_prefix(SERVICE_ACCOUNT_PREFIX)?.split_once(':')?;
         Some(Self { namespace, name })

@@ -28,6 +28,7 @@ const CONFIGURATIONS: [(Attribute, &str); 2] = [
     (Attribute::Validate, "validatingwebhookconfigurations"),
 ];
 
+/// A check for each warning. The list is empty if nothing is wrong.
 pub(super) async fn warnings(context: &CommandContext) -> Vec<Check> {
     let mut checks = Vec::new();
     // Only with `--webhooks static` do the configurations come from manifests, which a person may

@@ -55,6 +55,9 @@ pub(super) async fn check_all(
         }
     });
     let mut checks: Vec<_> = reviews.buffered(CONCURRENT_REVIEWS).collect().await;
+    // The operator also needs the *undeclared* permissions, such as `bind` on a role. `rbac` leaves
+    // them out until the user declares them with `#[rbac]`. So even if `user` has such a permission
+    // today, a fresh installation would lack it, and that gets a warning.
     for (permission, advice) in &permissions.undeclared {
         checks.push(match is_allowed(&context.api, options.user, permission).await {
             Ok(true) => Check::warning(permission, format!("`rbac` does not grant it: {advice}")),

@@ -88,7 +88,8 @@ pub(super) async fn check_crds_are_current(
     options: &Options<'_>,
 ) -> Vec<Check> {
     let mut checks = Vec::new();
-    // With a type that has no valid CRD, the user has written the CRD by hand.
+    // If no valid CRD can be generated from one of the Rust types, the user must have written the
+    // installed CRD by hand. There is then no generated CRD to compare with.
     let Ok(crds) = crds_if_any(&context.config) else { return checks };
     for crd in crds {
         let Some(lacking) = stale_crd(&context.api, &crd.id, &crd.value).await else { continue };
@@ -114,7 +115,8 @@ pub(super) async fn check_field_selectors(
         // The server supports the same selectors in every namespace, so asking in one namespace is
         // enough. `None` asks across the whole cluster.
         let namespace = namespaces.to_list(served.namespaced).pop().flatten();
-        // A failed request is passed over here. The check of the permissions says why it failed.
+        // A failed request is ignored here. If RBAC refused the request, the checks of the
+        // permissions report that.
         if let Ok(Some(why)) = spec.unsupported_fields(&context.api, namespace).await {
             let fix = "correct the `fields` that is named above";
             checks.push(Check::failed("field selectors", why, fix));

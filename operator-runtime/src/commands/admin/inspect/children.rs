@@ -1,8 +1,10 @@
-//! Finds the children that need a person, for `inspect`.
+//! Finds the children that need a person's attention, for `inspect`. A *child* is an object that a
+//! handler has made for its own object, the *parent*. Each finding is shown with the parent.
 //!
-//! After a restore from a backup, the operator takes its children back. `sync` prunes no such child
-//! until a handler has applied it, so a child that is no longer wanted stays for good. And a child
-//! whose deletion is stuck keeps its successor from being made.
+//! Two cases are reported. In the first, a child's deletion is stuck, so a new child of that name
+//! cannot be created. In the second, a child was restored from a backup, and no handler has applied
+//! it since. `Children::sync` does not delete such a child, so the child stays for good even if no
+//! handler wants it.
 
 use std::collections::HashMap;
 
@@ -16,11 +18,11 @@ use crate::{
     commands::admin::{CommandContext, objects::kind_and_name, progress},
 };
 
-/// Children beyond this limit are left out.
+/// The most children that get a symptom. Any further children are left out.
 const MAX_NOTED: usize = 10_000;
 
-/// What there is to say about children, by the UID of their parent. It reads only their metadata.
-/// This only adds detail, so the command goes on without a kind that cannot be listed.
+/// Lists the metadata of the children, and returns their symptoms by the UID of their parent. The
+/// symptoms only add detail, so the command goes on if a kind cannot be listed.
 pub(super) async fn symptoms_by_parent(
     context: &CommandContext,
 ) -> Result<HashMap<String, Vec<Symptom>>, Error> {
@@ -55,7 +57,9 @@ pub(super) async fn symptoms_by_parent(
     Ok(by_parent)
 }
 
-/// `rules` are those of the child's parent.
+/// The symptom of a child whose deletion is stuck, or that no handler has applied since a restore.
+/// `mark` is the annotation that names the child's parent and handler. `rules` describe the
+/// handlers of that parent.
 fn symptom_of(child: &Object, mark: &Mark, rules: &Rules) -> Option<Symptom> {
     let name = match child.namespace() {
         Some(namespace) => format!("{} in {namespace}", kind_and_name(child)),
@@ -67,6 +71,8 @@ fn symptom_of(child: &Object, mark: &Mark, rules: &Rules) -> Option<Symptom> {
         let note = format!("its child {name}: {note}");
         return Some(Symptom { note: Some(note), is_trouble: true });
     }
+    // `sync` never deletes a child that was made with `ensure`, so a restore changes nothing for
+    // such a child.
     if !mark.restored || mark.ensured || is_applied_only_on_change(mark, rules) {
         return None;
     }
@@ -77,7 +83,9 @@ fn symptom_of(child: &Object, mark: &Mark, rules: &Rules) -> Option<Symptom> {
     Some(Symptom { note: Some(note), is_trouble: false })
 }
 
-/// A create or update handler does not run again after a restore, though it still wants its child.
+/// Whether the child was made by a handler that runs only when the parent changes, such as a create
+/// or update handler. That handler does not run again after a restore. So it is normal that the
+/// child has not been applied since, and the child is still wanted.
 fn is_applied_only_on_change(mark: &Mark, rules: &Rules) -> bool {
     let mut makers =
         rules.handlers.iter().filter(|handler| *handler.name == *mark.handler).peekable();

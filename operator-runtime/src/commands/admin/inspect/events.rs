@@ -43,7 +43,8 @@ struct ObjectReference {
 }
 
 impl Event {
-    /// `None` for an Event that is neither a Warning nor the news that a handler has recovered.
+    /// Parses a listed Event. Returns `None` unless the Event is a Warning, or says that a handler
+    /// has recovered.
     fn decode(raw: &RawObject<'_>) -> Option<Self> {
         let mut event: Self = serde_json::from_slice(&raw.compact("v1", "Event")).ok()?;
         if event.severity != "Warning" && event.reason != Reason::HandlerRecovered.as_str() {
@@ -58,8 +59,9 @@ impl Event {
         self.last_timestamp.as_deref().unwrap_or_default()
     }
 
-    /// The rest of the message, if the Event is about this handler. An Event has no field for a
-    /// handler's key, so the operator begins the message with the key.
+    /// The message without its prefix `HANDLER: `, or `None` if the Event is not about this
+    /// handler. An Event has no field for a handler's key, so the operator begins the message with
+    /// the key.
     pub(super) fn message_about(&self, handler: &str) -> Option<&str> {
         self.message.strip_prefix(handler)?.strip_prefix(": ")
     }

@@ -62,15 +62,16 @@ impl Inspection {
     }
 }
 
-/// `target` is the command's argument: `KIND`, `KIND/NAME`, or `None` for all handled objects.
+/// Inspects the objects that `target` names: `KIND`, `KIND/NAME`, or `None` for all handled
+/// objects.
 pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Result<Report, Error> {
     let resources = context.target_resources(context.handled_resources(), target).await?;
-    let is_named = is_one_object(&resources);
+    let names_one_object = is_one_object(&resources);
     let events = events::list(context, context.namespaces().await?).await;
     let mut adoption_candidates = adoptions::candidates_by_controller(context).await?;
     let mut symptoms_of_children = children::symptoms_by_parent(context).await?;
 
-    let mut inspection = Inspection { shows_all: is_named, ..Inspection::default() };
+    let mut inspection = Inspection { shows_all: names_one_object, ..Inspection::default() };
     if target.is_none() {
         let unserved = context.unserved_among(context.handled_resources()).await?;
         inspection.not_inspected = unserved.iter().map(ToString::to_string).collect();
@@ -81,7 +82,7 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
         };
         let listed = context.for_each_object(resource, |raw: &RawObject<'_>| {
             // A running operator would ignore this object, since no handler's selector matches it.
-            if !is_named && !functions.spec.is_relevant(raw, &resource.served.kind) {
+            if !names_one_object && !functions.spec.is_relevant(raw, &resource.served.kind) {
                 return;
             }
             let mut inspected = object::inspect(functions, resource.json(raw).into(), &events);
@@ -96,7 +97,7 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
         listed.await?;
     }
     if let Some(target) = target
-        && is_named
+        && names_one_object
         && inspection.total == 0
     {
         return Err(context.not_found(target));

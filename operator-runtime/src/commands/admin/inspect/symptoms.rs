@@ -1,7 +1,9 @@
-//! Finds what is wrong with an object, for `inspect`, where no handler's state shows it.
+//! Finds the *symptoms* of an object, for `inspect`: the problems that no handler's state shows.
 //!
-//! A condition that several handlers share does not say which of them fails. A child that a rival
-//! keeps changing fails no handler. And a deletion may wait for somebody else's finalizer.
+//! There are three sources. A status condition may be `False`, and if several handlers share the
+//! condition, it does not say which handler fails. An Event may warn that another controller keeps
+//! undoing the operator's writes, although no handler fails. And a deletion may be waiting for
+//! another controller's finalizer.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -14,8 +16,8 @@ use operator_core::{
 
 use super::{events::Event, handler::InspectedHandler};
 
-/// A deletion that has taken this long counts as stuck. By then, the operator has cancelled any
-/// call that held the deletion up.
+/// A deletion that has taken this long counts as stuck. A handler that was running when the
+/// deletion began has been cancelled by then, unless that handler has its own `timeout`.
 const SLOW_DELETION: Duration = Duration::from_secs(600);
 
 /// The reasons of the Events that say that the operator's work keeps being undone.
@@ -28,14 +30,16 @@ const CONTESTS: [&str; 4] = [
 /// The reasons of the Events that say that a deletion waits for a person.
 const BLOCKED_DELETIONS: [&str; 2] = ["DeletionBlocked", Reason::FinalizerKept.as_str()];
 
-/// Something to say about an object.
+/// A finding about a whole object, and not about one of its handlers.
 pub(super) struct Symptom {
-    /// `None` if the row of a handler says it already.
+    /// The text to show. `None` if a handler's row of the table already shows the same message.
     pub(super) note: Option<String>,
+    /// The object needs a person's attention, so it counts as "in trouble".
     pub(super) is_trouble: bool,
 }
 
-/// A symptom for each condition that handlers name with `condition`, and that is `False`.
+/// A symptom for each status condition that is `False`, and that a handler maintains through its
+/// option `condition`.
 pub(super) fn false_conditions(
     rules: &Rules,
     object: &Object,
@@ -71,13 +75,15 @@ pub(super) fn false_conditions(
     symptoms
 }
 
-/// Whether a `False` condition tells of a wait. One of the handlers that share the condition may
-/// wait while another fails.
+/// Whether a condition is `False` only because a handler is waiting, and not because a handler has
+/// failed. `sharing` are the handlers that maintain the condition. One of them may be waiting while
+/// another fails, so it is not enough that some handler is waiting.
 fn is_a_wait(reason: &str, message: &str, sharing: &[&InspectedHandler]) -> bool {
     match State::of_condition(reason) {
         State::Waiting => true,
         State::Parked | State::Retrying => false,
-        // The reason is a handler's own, so only the message tells which handler gave it.
+        // A handler has chosen the reason itself, such as `NoVolume`. That reason does not say
+        // whether the handler waits or fails, so look for a waiting handler with the same message.
         _ => sharing.iter().any(|handler| {
             let error = handler.last_error.as_deref().unwrap_or_default();
             handler.state == State::Waiting && (quotes(error, message) || quotes(message, error))
@@ -109,21 +115,24 @@ pub(super) fn warnings(
     symptoms
 }
 
+/// Whether some handler's row of the table already shows `message` as its last error.
 fn is_shown_for_a_handler(message: &str, handlers: &[InspectedHandler]) -> bool {
     let mut errors = handlers.iter().filter_map(|handler| handler.last_error.as_deref());
     errors.any(|error| quotes(error, message))
 }
 
-/// Whether `text` contains `part`, and `part` says something.
+/// Whether `text` contains `part`. An empty `part` does not count.
 fn quotes(text: &str, part: &str) -> bool {
     !part.is_empty() && text.contains(part)
 }
 
-/// `None` if the object is not being deleted.
+/// The symptom that says what the object's deletion is waiting for. Returns `None` if the object is
+/// not being deleted.
 pub(super) fn deletion(object: &Object, now: Time) -> Option<Symptom> {
     let age = now.since(Time::parse(object.meta("deletionTimestamp"))?);
     let finalizers = object.finalizers().collect::<Vec<_>>().join(", ");
-    // A pod that is stopping has no finalizer.
+    // An object that is terminating without a finalizer is normally a pod, which waits for the
+    // kubelet to stop its containers.
     let awaited = if finalizers.is_empty() { "its node" } else { &finalizers };
     let is_trouble = age >= SLOW_DELETION;
     let duration = if is_trouble { format!(" for {}", rounded(age)) } else { String::new() };

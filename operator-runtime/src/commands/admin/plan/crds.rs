@@ -25,9 +25,10 @@ use crate::{
     config::Namespaces,
 };
 
-/// How a finding names the resource of CRDs.
+/// The `resource` of a finding that is about a CRD itself.
 const RESOURCE: &str = "customresourcedefinitions";
 
+/// Adds the findings about each CRD that this release would create or change.
 pub(super) async fn compare(
     context: &CommandContext,
     findings: &mut Findings,
@@ -106,7 +107,8 @@ async fn check_objects(
         check_object(&object, old_schema, new_schema, findings);
         check_managed_fields(raw, &object, wanted, findings);
     };
-    // A CRD is for the whole cluster, whichever namespaces the operator watches.
+    // A CRD applies to the whole cluster, so the objects of all namespaces are checked. If the user
+    // may not list those, only the namespaces that the operator watches are checked.
     let all = Selection::default();
     match context.for_each_selected(&resource, &Namespaces::All, &all, &mut check).await {
         Err(failure) if *failure.cause() == Cause::Rbac => {
@@ -120,7 +122,8 @@ async fn check_objects(
     }
 }
 
-/// Once a version is gone, server-side apply fails on each object whose `managedFields` name it.
+/// Adds a problem if the object's `managedFields` name a version that the new CRD drops. Once that
+/// version is gone, every server-side apply to the object would fail.
 fn check_managed_fields(
     raw: &RawObject<'_>,
     object: &Object,
@@ -138,6 +141,7 @@ fn check_managed_fields(
     }
 }
 
+/// Adds a problem for each *misfit*: a stored field that the new schema would drop or refuse.
 fn check_object(object: &Object, old_schema: &Value, new_schema: &Value, findings: &mut Findings) {
     let subject = Subject::of_object(object);
     // Skip the misfits that the installed schema has too. This release did not cause them.

@@ -42,6 +42,7 @@ pub(super) struct Change {
     /// Such as `deployments.apps`, or `pods/eviction`.
     pub(super) resource: String,
     pub(super) restarts_pods: bool,
+    /// The pod template changes, but some pods keep running with the old template.
     pub(super) outdates_pods: bool,
     /// The pods that this change adds to the summary.
     #[serde(skip)]
@@ -65,6 +66,7 @@ impl Change {
         }
     }
 
+    /// This change, with the pods that it restarts or makes outdated.
     pub(super) fn affecting(self, pods: AffectedPods) -> Self {
         Self { restarts_pods: pods.restarted > 0, outdates_pods: pods.outdated > 0, pods, ..self }
     }
@@ -86,7 +88,8 @@ pub(super) struct Group<T> {
     pub(super) objects: usize,
     /// The first few objects. It is empty for a finding about the whole plan.
     pub(super) examples: Vec<String>,
-    /// The label of the subject that was counted last.
+    /// The label of the subject that was counted last. It keeps one object from being counted twice
+    /// for the same message.
     #[serde(skip)]
     last_subject: String,
 }
@@ -113,7 +116,8 @@ pub(super) struct Summary {
     pub(super) deletions: usize,
     /// The pods that are deleted, evicted, replaced by their controller, or become outdated.
     pub(super) pod_restarts: u64,
-    /// How many of those only become outdated.
+    /// How many of `pod_restarts` only become outdated: their template changes, but their
+    /// controller does not replace them, as with the update strategy `OnDelete`.
     pub(super) outdated_pods: u64,
 }
 
@@ -142,7 +146,7 @@ pub(super) struct Subject<'a> {
 }
 
 impl<'a> Subject<'a> {
-    /// For a finding that is about no object.
+    /// The subject of a finding that is about no object.
     pub(super) fn whole_plan() -> Self {
         Self::named(String::new())
     }
@@ -239,8 +243,9 @@ impl<T> Groups<T> {
 impl Groups<Message> {
     fn add_message(&mut self, subject: &Subject<'_>, message: String) {
         let fingerprint = fingerprint(subject.without_identifiers(&message));
-        // A handler that runs twice for one object gives its messages twice. One object's findings
-        // are added together, so the object would be the last that the group has counted.
+        // A handler that runs twice for one object gives its messages twice, and the object must
+        // count only once. One object's findings are added one after another, so it is enough to
+        // compare with the subject that the group has counted last.
         let group = self.positions.get(&fingerprint).map(|position| &self.listed[*position]);
         if group.is_none_or(|group| group.last_subject != subject.label) {
             self.add(fingerprint, Message { message }, subject);
@@ -294,7 +299,8 @@ impl Findings {
 fn fingerprint_of(change: &Change, subject: &Subject<'_>) -> u64 {
     let mut fields = Vec::new();
     for field in &change.fields {
-        // The identifiers go first, since the end of a UID looks like a checksum.
+        // The identifiers are replaced before the checksums. Otherwise the end of a UID would be
+        // taken for a checksum, and the rest of the UID would no longer be recognized.
         let comparable =
             |value: &str| without_checksums(&field.path, &subject.without_identifiers(value));
         fields.push(FieldChange {

@@ -79,8 +79,9 @@ pub(crate) async fn run(
     // `begin` returns the dry run that all writes of this process go through. Any call after the
     // first changes nothing.
     plan_mode::begin().set_secret_kinds(context.registry.secret_kinds());
-    // A plan hides each secret value that a handler may have read. The lists below are the plan's
-    // own, so a listed Secret counts as read only once a handler is given that Secret.
+    // A plan hides each secret value that a handler may have read. `Lister::Plan` says that the
+    // command itself sends the list requests below, and not a handler. A Secret in those lists
+    // therefore counts as read only once a handler is given that Secret.
     let collecting = Box::pin(collect_findings(context, states, &options));
     let findings = DryRun::listing_as(Lister::Plan, collecting).await?;
 
@@ -114,6 +115,8 @@ async fn collect_findings(
     let (env, registry) = start_up::assemble(context, states);
     start_up::call_handlers(&env, &registry, &mut findings).await;
     start_up::list_resources(&env, &registry).await?;
+    // The user may not be allowed to read Namespaces. A namespace in which objects were listed
+    // certainly exists, but an empty namespace may be a typing mistake.
     for (name, failure) in unread_namespaces {
         if !has_objects_in(&env.cluster, &name) {
             let message =
@@ -174,6 +177,8 @@ async fn check_installation(
     for unserved in context.unserved_among(context.registry.specs().map(|spec| &spec.id)).await? {
         let crd_name = unserved.id.to_string();
         let is_in_release = context.config.crds.iter().any(|crd| crd.id.to_string() == crd_name);
+        // If this release has the CRD, the resource will be served once the release is deployed.
+        // But any objects that exist today in another version cannot be planned.
         if !is_in_release {
             findings.problem(&whole_plan, format!("the operator cannot watch {unserved}"));
         } else if unserved.other_version.is_some() {
@@ -187,8 +192,9 @@ async fn check_installation(
     Ok(())
 }
 
-/// A mistyped namespace has no objects, so its plan would look like "no change". Returns the
-/// namespaces that could not be read, each with the reason.
+/// Adds a problem for each namespace in the flags that does not exist. Otherwise the plan for a
+/// mistyped namespace, which has no objects, would look like "no change". Returns the namespaces
+/// that could not be read, each with the reason.
 async fn check_namespaces(
     context: &CommandContext,
     findings: &mut Findings,

@@ -73,6 +73,7 @@ pub(super) async fn call_handlers(env: &Env, registry: &Registry, findings: &mut
     }
 }
 
+/// Calls one startup handler if the plan may, and stores the `State` that the handler returns.
 /// Unlike a real run, a plan does not retry a startup handler that fails.
 async fn call_once(env: &Env, function: &Function, findings: &mut Findings) {
     let key = &function.handler.key;
@@ -95,7 +96,8 @@ async fn call_once(env: &Env, function: &Function, findings: &mut Findings) {
     }
 }
 
-/// A `State<T>` is missing if the startup handler that returns it was not called, or has failed.
+/// Whether each `State<T>` that the function takes is present. A state is missing if the startup
+/// handler that returns it was not called, or has failed.
 fn has_needed_states(env: &Env, function: &Function) -> bool {
     let needed = &function.registration.needs.states;
     needed.iter().all(|(id, _)| env.states.types().any(|present| present == *id))

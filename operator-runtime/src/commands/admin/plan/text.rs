@@ -79,7 +79,8 @@ impl Page {
         }
     }
 
-    /// The riskiest action comes first. Within an action, the changes that restart pods come first.
+    /// Appends the diffs, with the riskiest action first. Within an action, the changes that
+    /// restart pods come first.
     fn changes(&mut self, changes: &Groups<Change>) {
         let mut groups: Vec<_> = changes.listed.iter().collect();
         groups.sort_by_key(|group| {
@@ -144,7 +145,7 @@ impl Page {
     }
 }
 
-/// Such as `1 object` or `2 objects`.
+/// The number with its noun, such as `1 object` or `2 objects`.
 fn count<N: Display + PartialEq + From<u8>>(number: N, noun: &str) -> String {
     if number == N::from(1) { format!("1 {noun}") } else { format!("{number} {noun}s") }
 }

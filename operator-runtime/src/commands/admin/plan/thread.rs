@@ -25,6 +25,8 @@ enum Message<T> {
     Finished(T),
 }
 
+/// Runs `work` on a new thread, and waits until the work has finished or has blocked that thread
+/// for too long. It is an error if the work panics.
 pub(super) async fn on_own_thread<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> Result<ThreadResult<T>, Error> {

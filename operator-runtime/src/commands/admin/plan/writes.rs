@@ -87,13 +87,17 @@ impl<'a> Differ<'a> {
                 problems.push(warning);
             }
         }
-        // Two writes may be refused in the same words, so a refusal does not hide another.
+        // A refusal is compared only with the problems above, and not with earlier refusals.
+        // Otherwise, of two writes that are refused in the same words, only the first would be
+        // listed.
         let reported = problems.clone();
         for (target, refusal) in &trace.refusals {
             let why = self.scrub(&refusal.to_string());
             if !is_quoted(&why, &reported) {
-                // A refusal by RBAC comes before the server has read the request's body.
-                let why = if *refusal.cause() == Cause::Rbac { &why } else { self.shown(&why) };
+                // RBAC refuses a request before the server reads its body. So that message cannot
+                // quote a secret value, and need not be hidden.
+                let why =
+                    if *refusal.cause() == Cause::Rbac { &why } else { self.unless_hidden(&why) };
                 let problem = self.scrub(&format!("the server refuses {target}: {why}"));
                 if !problems.contains(&problem) {
                     problems.push(problem);
@@ -101,14 +105,15 @@ impl<'a> Differ<'a> {
             }
         }
         for (target, warning) in &trace.server_warnings {
-            let warning = self.shown(warning);
+            let warning = self.unless_hidden(warning);
             problems.push(self.scrub(&format!("the server warns of {target}: {warning}")));
         }
         problems
     }
 
-    /// A message of the server may quote any value of the request.
-    fn shown<'m>(&self, message: &'m str) -> &'m str {
+    /// Returns a message of the API server, or a placeholder if all values must be hidden. Such a
+    /// message may quote any value of the request.
+    fn unless_hidden<'m>(&self, message: &'m str) -> &'m str {
         if self.hides_all_values { HIDDEN } else { message }
     }
 
@@ -193,6 +198,8 @@ impl<'a> Differ<'a> {
             {
                 Some(format!("what handlers do with {object} once it is adopted, such as prune it"))
             }
+            // The server could not try out the new object, so its defaults are unknown. A field
+            // that the new object lacks may be dropped, or may get a default.
             Effect::Replace { has_defaults: false, .. } => {
                 Some(format!("which fields the new {object} drops, and whether that restarts pods"))
             }
@@ -200,7 +207,8 @@ impl<'a> Differ<'a> {
         }
     }
 
-    /// The *mark* is the annotation by which the operator recognizes one of its children.
+    /// The mark on this state of an object, if it has one. The *mark* is the annotation by which
+    /// the operator recognizes one of its children.
     fn mark_on(&self, state: &Value) -> Option<Mark> {
         Mark::on(&Object::from(state.clone()), &self.cluster.name)
     }
@@ -224,7 +232,7 @@ impl<'a> Differ<'a> {
         named.into_iter().chain(unnamed).collect()
     }
 
-    /// `None` if the write would change nothing that a plan shows.
+    /// The change that one write would make. `None` if it would change nothing that a plan shows.
     fn change(&self, target: &Target, effect: Effect) -> Option<Change> {
         let id = &target.id;
         match effect {
@@ -260,8 +268,9 @@ impl<'a> Differ<'a> {
         Some(Change { fields, ..Change::new(Action::Change, id.to_string()) }.affecting(pods))
     }
 
-    /// The change for an update of nothing but bookkeeping, as when a child is adopted. A diff
-    /// leaves that out, but the write is real and the plan must show it.
+    /// The change that says which bookkeeping differs, or `None` if none does. It is for a write
+    /// that changes nothing else, as when a child is adopted. Such a write has an empty diff, but
+    /// it is real and the plan must show it.
     pub(super) fn bookkeeping(
         &self,
         id: &ResourceId,
@@ -294,6 +303,8 @@ impl<'a> Differ<'a> {
     ) -> Change {
         let before = without_bookkeeping(before, &self.cluster.name);
         let after = without_bookkeeping(after, &self.cluster.name);
+        // If `after` lacks the server's defaults, every defaulted field would seem to be removed.
+        // So `set_changes` compares only the fields that `after` sets.
         let compare = if has_defaults { changes } else { set_changes };
         let fields = compare(&before, &after, &self.hidden_fields(id), &self.scrubber);
         // A StatefulSet is replaced without its pods. The pods go on running, unless the pod
@@ -314,8 +325,10 @@ fn deletion(id: &ResourceId) -> Change {
     Change::new(Action::Delete, id.to_string()).affecting(pods)
 }
 
-/// A handler that rolls an `OnDelete` set changes the template, and then deletes a pod that the
-/// change has counted already. Such a pod has the name of its set, and one more part.
+/// Keeps the summary from counting a pod twice. To roll a StatefulSet with the update strategy
+/// `OnDelete`, a handler changes the pod template and then deletes a pod. The template's change has
+/// already counted that pod as outdated, so the deletion must add no pod. The pod is recognized by
+/// its name: `db-2` belongs to the workload `db`.
 fn count_each_pod_once(changes: &mut BTreeMap<Target, Change>) {
     let mut sets = BTreeSet::new();
     for (target, change) in &*changes {

@@ -32,7 +32,7 @@ const PROGRESS_EVERY: usize = 500;
 /// An object that may have a failed handler.
 struct Candidate<'a> {
     id: &'a ResourceId,
-    /// Only the metadata.
+    /// The object, with only its metadata.
     object: Object,
     /// The handlers whose failure is in the record.
     failed: Vec<String>,
@@ -99,8 +99,8 @@ async fn find_candidates<'a>(
 }
 
 /// Whether a handler that keeps no record, such as a reconciler, may have failed for the object.
-/// Only the running operator knows for sure, but a handler whose option `condition` shows as `True`
-/// in the status has not failed.
+/// Only the running operator knows for sure. But if the handler maintains a status condition, and
+/// that condition is `True`, the handler has not failed.
 fn may_have_unrecorded_failure(rules: &Rules, object: &Object) -> bool {
     rules.handlers.iter().any(|handler| {
         !handler.kind.is_recorded()

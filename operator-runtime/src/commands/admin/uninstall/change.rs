@@ -44,7 +44,8 @@ impl Serialize for Removed {
     }
 }
 
-/// `refusal` is given only in a dry run, and says why the real run would be refused.
+/// Makes the command's report from `changes`. `refusal` is given only in a dry run, and says why
+/// the real run would be refused.
 pub(super) fn report(changes: &[Change], options: &Options<'_>, refusal: Option<String>) -> Report {
     let mut text = if changes.is_empty() {
         "There is nothing to remove.\n".into()

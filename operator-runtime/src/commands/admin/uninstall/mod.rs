@@ -7,9 +7,10 @@
 //! removes the *record*: the annotation where the operator stores each handler's progress.
 //!
 //! The command deletes none of the user's objects. It refuses to act while a replica renews a
-//! Lease: see `running.rs`. The exception is one named object that is being deleted, since the server
-//! lets nobody add a finalizer to such an object. It also refuses while objects need the operator's
-//! conversion webhook: see `versions.rs`.
+//! Lease, since that replica would put the finalizers back: see `running.rs`. The exception is one
+//! named object that is being deleted, since the server lets nobody add a finalizer to such an
+//! object. The command also refuses while objects need the operator's conversion webhook: see
+//! `versions.rs`.
 
 mod change;
 mod running;
@@ -67,13 +68,15 @@ pub(crate) async fn run(context: &CommandContext, options: Options<'_>) -> Resul
         return Err(Error::Setup(format!("there is no namespace {name}")));
     }
     let mut resources = resources_to_free(context, &options).await?;
-    // This comes before the advice to stop the operator, which `migrate` needs.
+    // The versions are checked before the Leases. A refusal here tells the user to run `migrate`,
+    // which needs a running operator, so the user must not first be told to stop the operator.
     for resource in &mut resources {
         if let Some(refusal) = versions::prepare(context, resource, &options).await? {
             return Ok(refused(&refusal));
         }
     }
-    // A named object is looked up first, so that a mistyped name is reported before the wait below.
+    // A named object is looked up first, so that a mistyped name is reported at once. Otherwise the
+    // user would first wait while `reason_to_refuse` watches the Leases.
     let mut objects = Vec::new();
     if let Some(target) = options.target
         && target.contains('/')
@@ -124,7 +127,8 @@ async fn resources_to_free(
     let mut candidates = context.handled_resources();
     // A CRD that has lost its handlers in this release may still have objects with the finalizer.
     for crd in &context.config.crds {
-        // The text of an ID is `plural.group`, so a resource is listed in only one of its versions.
+        // The text of an ID is `plural.group`, with no version. Comparing the texts keeps a
+        // resource that has several versions from being listed more than once.
         let name = crd.id.to_string();
         if !candidates.iter().any(|candidate| candidate.to_string() == name) {
             candidates.push(&crd.id);
@@ -211,7 +215,8 @@ async fn free(
     Some(change)
 }
 
-/// `None` if the object has nothing to remove.
+/// The patch that removes the operator's finalizer, and with `--records` also its record. `None` if
+/// the object has nothing to remove.
 fn freeing_patch(
     context: &CommandContext,
     object: &Object,

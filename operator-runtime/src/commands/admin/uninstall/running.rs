@@ -1,8 +1,10 @@
 //! Looks for a running replica that still needs what `uninstall` would remove.
 //!
-//! A replica of the installation that is being removed would put everything back. Another
-//! installation of the operator uses the same finalizer, so its objects could be deleted without
-//! their delete handlers. Each Lease says which namespaces its holder watches.
+//! Two sorts of replica are in the way. A replica of the installation that is being removed would
+//! put the finalizers and webhooks back. A replica of another installation of the same operator
+//! uses the same finalizer. If that finalizer were removed from its objects, they could be deleted
+//! without their delete handlers. Replicas are found by their Leases, and each Lease says which
+//! namespaces its holder watches: the holder's *scope*.
 
 use std::collections::HashMap;
 
@@ -22,8 +24,8 @@ use crate::{
     election::deployed::Deployed,
 };
 
-/// Why nothing may be removed, if such a replica is still renewing a Lease. `named` is the one
-/// object to free, if the user has named one.
+/// Returns why nothing may be removed, if a replica that is in the way is still renewing its Lease.
+/// `named` is the one object to free, if the user has named one.
 pub(super) async fn reason_to_refuse(
     context: &CommandContext,
     options: &Options<'_>,
@@ -33,13 +35,16 @@ pub(super) async fn reason_to_refuse(
         Some(namespace) => Namespaces::Only([namespace.to_owned()].into()),
         None => context.namespaces().await?.clone(),
     };
-    // Not every user may list namespaces. Without their labels, each selector is taken to match.
+    // A Lease's scope may be a label selector, which is matched against the namespaces' labels. If
+    // the user may not list namespaces, every selector is taken to match.
     let namespaces = match to_free {
         Namespaces::All => HashMap::new(),
         Namespaces::Only(_) => list_namespaces(context).await.unwrap_or_default(),
     };
     let own_namespace = context.config.own_namespace.as_deref();
-    // With `--from-namespace` the installation stays, and only its scope matters.
+    // With `--from-namespace` no installation is removed, so a replica is in the way only if it
+    // watches that namespace. Otherwise the installation in `--own-namespace` is removed, or every
+    // installation if that flag is not given.
     let is_being_removed = |lease: &Lease| {
         options.namespace.is_none() && own_namespace.is_none_or(|own| own == lease.namespace)
     };
@@ -47,17 +52,22 @@ pub(super) async fn reason_to_refuse(
         is_being_removed(lease) || covers_any(scope_of(lease, options), &to_free, &namespaces)
     };
 
-    let mut searched = None;
+    // `None` looks for Leases in all namespaces.
+    let mut lease_namespace = None;
     if !may_list_all_leases(context).await {
         progress("you may not list Leases in all namespaces, so no other installation can be seen");
-        searched = Some(context.own_namespace());
+        lease_namespace = Some(context.own_namespace());
     }
-    let deployed =
-        Deployed { api: &context.api, operator: &context.registry.name, namespace: searched };
+    let deployed = Deployed {
+        api: &context.api,
+        operator: &context.registry.name,
+        namespace: lease_namespace,
+    };
     let lease = match deployed.wait_for_renewal(is_in_the_way, announce_wait).await {
         Ok(Some(lease)) => lease,
         Ok(None) => return Ok(None),
-        // A team may free its own namespace, and have no rights where the operator is.
+        // A team that frees its own namespace with `--from-namespace` may not be allowed to read
+        // the Leases in the operator's namespace. The command then goes on without this check.
         Err(failure) if *failure.cause() == Cause::Rbac && options.namespace.is_some() => {
             return Ok(None);
         }
@@ -78,16 +88,20 @@ pub(super) async fn reason_to_refuse(
     )))
 }
 
-/// The namespaces that the holder of `lease` watches. If the Lease does not tell, they may be any.
+/// The namespaces that the holder of `lease` watches. If the Lease does not say, the holder is
+/// taken to watch all namespaces.
 fn scope_of(lease: &Lease, options: &Options<'_>) -> NamespaceFilter {
     let Some(Scope { namespaces, .. }) = &lease.scope else { return NamespaceFilter::default() };
-    // Of a long list, the Lease has only a digest. This command may have been given the same list.
+    // If the list of namespaces is long, the Lease has only a digest of the list. If this command's
+    // own flags give the same digest, they are the holder's list.
     if *namespaces == options.operators_scope.for_lease() {
         return options.operators_scope.clone();
     }
     NamespaceFilter::from_lease(namespaces).unwrap_or_default()
 }
 
+/// Whether `scope` may include one of the namespaces `to_free`. `namespaces` has each Namespace by
+/// its name, for the labels.
 fn covers_any(
     scope: NamespaceFilter,
     to_free: &Namespaces,
@@ -115,7 +129,8 @@ async fn list_namespaces(context: &CommandContext) -> Result<HashMap<String, Obj
     Ok(namespaces)
 }
 
-/// Any failure other than a refusal is left for the search itself to report.
+/// Whether RBAC lets the user list Leases in all namespaces. Any other failure counts as "yes", so
+/// that the search for the Leases then meets that failure and reports it.
 async fn may_list_all_leases(context: &CommandContext) -> bool {
     let path = format!("{}?limit=1", lease::collection_path(None));
     !context.api.get(&path).await.is_err_and(|failure| *failure.cause() == Cause::Rbac)

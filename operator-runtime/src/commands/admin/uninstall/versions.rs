@@ -1,8 +1,9 @@
 //! Makes sure that `uninstall` needs no conversion webhook, which stops with the operator.
 //!
-//! Without the webhook, the API server cannot read an object that is stored in an earlier version.
-//! It does accept a write to an object whose `managedFields` name another version, but empties
-//! those `managedFields`. The command `migrate` removes both needs, while the operator still runs.
+//! Without the webhook, two things go wrong. The API server cannot read an object that is stored in
+//! an earlier version. And when an object whose `managedFields` name another version is written,
+//! the server empties those `managedFields`. The command `migrate` prevents both, and must be run
+//! while the operator still runs.
 
 use operator_core::{
     failure::Cause,
@@ -17,8 +18,9 @@ use crate::{
     config::is_same_in_any_version,
 };
 
-/// If a webhook converts `resource`, changes its version to the stored one. Returns why nothing may
-/// be removed, if its objects must be migrated first.
+/// Returns why nothing may be removed, if the objects of `resource` must be migrated first. If the
+/// resource has a conversion webhook, this also sets `resource` to the storage version, so that the
+/// command's own requests need no conversion.
 pub(super) async fn prepare(
     context: &CommandContext,
     resource: &mut TargetResource,
@@ -34,7 +36,8 @@ pub(super) async fn prepare(
     );
 
     let mut needs_conversion = crd.stored_versions() != [crd.storage_version()];
-    // After a whole uninstall, the operator is gone for good.
+    // After a whole uninstall, no webhook will ever convert the objects that are stored in an
+    // earlier version. So refuse without listing the objects.
     if needs_conversion && options.is_for_everything() {
         return Ok(Some(refusal));
     }
@@ -55,7 +58,9 @@ pub(super) async fn prepare(
         return Ok(Some(refusal));
     }
 
-    // One object or one namespace can be freed beside a running operator, which still converts.
+    // Only some objects are being freed, so the operator may still be running and converting. To
+    // find out, read one object in every served version. If a read fails, the webhook is taken to
+    // be down.
     let Some(object) = sample else { return Ok(None) };
     for version in crd.served_versions() {
         let id = ResourceId { version: version.into(), ..resource.id.clone() };
@@ -88,8 +93,9 @@ async fn converted_crd(
     Ok(if crd.needs_webhook() { Some(crd) } else { None })
 }
 
-/// Whether a request has failed as it does when a webhook does not answer. While the server cannot
-/// fill its cache of the objects, it asks for fewer requests instead.
+/// Whether a request has failed as it does when the conversion webhook does not answer. `Throttled`
+/// counts too: without the webhook the server cannot fill its cache of the objects, and until that
+/// cache is full it answers with 429.
 fn is_unavailable(error: &Error) -> bool {
     let Error::Request { source, .. } = error else { return false };
     matches!(source.cause(), Cause::Unavailable | Cause::Throttled)

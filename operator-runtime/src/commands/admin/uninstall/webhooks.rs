@@ -23,6 +23,8 @@ use crate::{
 
 const KINDS: [&str; 2] = ["mutatingwebhookconfiguration", "validatingwebhookconfiguration"];
 
+/// Deletes this installation's configurations, and returns a row of the report for each. A dry run
+/// only returns the rows.
 pub(super) async fn remove(
     context: &CommandContext,
     options: &Options<'_>,
