@@ -38,7 +38,7 @@ impl<'a> Arguments<'a> {
         Self { matches }
     }
 
-    /// `T` must be the type that the argument's parser returns.
+    /// The value of the argument `name`. `T` must be the type that the argument's parser returns.
     pub(super) fn get<T: Clone + Send + Sync + 'static>(self, name: &str) -> Option<&'a T> {
         self.matches.try_get_one(&id(name)).ok().flatten()
     }
@@ -56,7 +56,7 @@ impl<'a> Arguments<'a> {
         self.text("target")
     }
 
-    /// `--dir`
+    /// The folder that `--dir` names.
     pub(super) fn folder(self) -> Option<&'a Path> {
         self.get::<PathBuf>("dir").map(PathBuf::as_path)
     }

@@ -1,7 +1,7 @@
 //! Compares each CRD that `crds --dir` is about to write with the file that is there.
 //!
-//! That file is the committed CRD of the last release. So a change that would cost stored data is
-//! caught when it is made, or in review, with no cluster.
+//! That file is the committed CRD of the last release. So a change that would lose stored data is
+//! caught when a developer makes it, or in review, and no cluster is needed.
 
 use std::{fs, io::ErrorKind, path::Path};
 
@@ -15,6 +15,7 @@ use crate::{Error, commands::manifests::Crd};
 pub(super) struct Comparison {
     /// The changes that would lose or invalidate stored data.
     pub(super) breaking: Vec<String>,
+    /// The changes that lose no data but need care: a new storage version, or a dropped version.
     pub(super) warnings: Vec<String>,
 }
 
@@ -22,6 +23,7 @@ pub(super) fn file_name(crd: &Crd) -> String {
     format!("{}.yaml", crd.name)
 }
 
+/// Compares each of `crds` with its file in `folder`. A CRD that has no file yet is skipped.
 pub(super) fn compare(folder: &Path, crds: &[Crd]) -> Result<Comparison, Error> {
     let mut comparison = Comparison::default();
     for crd in crds {

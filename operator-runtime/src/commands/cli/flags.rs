@@ -174,8 +174,9 @@ impl RunFlags {
 
         self.webhooks.apply(&mut config.webhooks);
         config.webhooks.mode = self.webhook_mode.unwrap_or_default();
-        // A developer runs `--take-over` with no `--webhook-url`. That run would register its own
-        // webhooks for the Service of the deployed replicas, so it serves none instead.
+        // If a developer runs `--take-over` without `--webhook-url`, the API server cannot reach
+        // the local run. The run would register its webhooks with the Service of the deployed
+        // replicas, so its webhooks are turned off instead.
         if self.take_over
             && config.webhooks.mode == WebhookMode::Managed
             && config.webhooks.webhook_url.is_none()
@@ -257,7 +258,7 @@ impl RunFlags {
         Ok(())
     }
 
-    /// `OPERATOR_ALL_NAMESPACES=false` counts as not given.
+    /// Where `--all-namespaces` comes from. `OPERATOR_ALL_NAMESPACES=false` counts as not given.
     fn origin_of_all_namespaces(&self, matches: &ArgMatches) -> Origin {
         if self.all_namespaces { Origin::of(matches, ALL_NAMESPACES) } else { Origin::NotGiven }
     }
@@ -300,7 +301,7 @@ impl RunFlags {
     }
 }
 
-/// An empty value, which templates often produce, counts as not given.
+/// Turns an empty value into `None`. Templates often produce an empty variable.
 fn non_empty(value: Option<String>) -> Option<String> {
     value.filter(|text| !text.is_empty())
 }

@@ -33,8 +33,8 @@ pub(super) struct Invocation<'a> {
 }
 
 impl<'a> Invocation<'a> {
-    /// The future is boxed here, so that its code is compiled once, and not again in the user's
-    /// crate.
+    /// Carries out `command`. The future is boxed here, so that its code is compiled once, and not
+    /// again in the user's crate.
     pub(super) fn execute(
         self,
         command: Subcommand,

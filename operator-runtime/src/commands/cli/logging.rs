@@ -42,7 +42,8 @@ impl Logging {
     }
 }
 
-/// Installs the global subscriber. If the program has installed one already, that one stays.
+/// Installs the global `tracing` subscriber. If the user's program has already installed a
+/// subscriber, the user's subscriber stays.
 pub(super) fn install(format: Format) -> Logging {
     #[cfg(feature = "otlp")]
     let (traces, wrong_setting) = match super::otlp::Traces::from_environment() {
@@ -93,8 +94,9 @@ fn levels() -> EnvFilter {
     }
 }
 
-/// kube's client logs whole responses, including Secrets, so none of its lines is written. No error
-/// is lost by that, since the client also returns its errors.
+/// Whether a log line may be written. kube's client logs whole responses, including Secrets, so
+/// none of its lines is written. No error is lost by that, since the client also returns its
+/// errors.
 fn is_safe_to_log(line: &Metadata<'_>) -> bool {
     !line.target().starts_with("kube_client::client")
 }

@@ -47,9 +47,9 @@ impl Operator {
         self.cli_with(|operator, (): ()| operator).await
     }
 
-    /// Like [`cli`](Self::cli), with flags of your own. `apply` is called with them before any
-    /// command. A flag or a command that has a name of the SDK's is an error, which says what to
-    /// rename.
+    /// Like [`cli`](Self::cli), with flags of your own. `apply` is called with the parsed flags
+    /// before the command is carried out. If one of your flags or commands has the same name as one
+    /// of the SDK's, the error says what to rename.
     ///
     /// ```no_run
     /// # use operator_runtime::prelude::*;
@@ -153,7 +153,9 @@ fn apply_if_taken<Flags: Args>(
     }
 }
 
-/// The program's function has added a CRD. This refuses to print that CRD if `crds` would not.
+/// Checks that `manifests` and `chart` print the same CRDs as `crds`. It is called when the
+/// program's function `apply` has added a CRD. If `crds` does not take the program's flags, that
+/// command never calls `apply`, and would leave the added CRD out.
 fn check_agrees_with_crds<Flags: Args>(command: Subcommand) -> Result<(), Error> {
     let prints_crds = matches!(command, Subcommand::Manifests | Subcommand::Chart);
     if prints_crds && !parser::takes_program_flags::<Flags>(Subcommand::Crds) {

@@ -31,8 +31,9 @@ pub(super) struct Traces {
 }
 
 impl Traces {
-    /// `None` if no endpoint is set, or tracing is turned off. The caller only warns of an error,
-    /// because OpenTelemetry's specification lets no wrong setting stop the program.
+    /// Sets up the exporter from the `OTEL_*` variables. Returns `None` if no endpoint is set, or
+    /// tracing is turned off. The caller logs an error as a warning and goes on, because
+    /// OpenTelemetry's specification says that a wrong setting must not stop the program.
     pub(super) fn from_environment() -> Result<Option<Self>, String> {
         if is_set_to("OTEL_SDK_DISABLED", "true") || is_set_to("OTEL_TRACES_EXPORTER", "none") {
             return Ok(None);

@@ -35,8 +35,8 @@ pub(super) fn build<Flags: Args>(name: &str) -> Result<Command, Error> {
     Ok(RunFlags::augment_args(root)
         .about(format!("The Kubernetes operator {name}. With no command, it runs."))
         .long_about(None)
-        // In `-n shop inspect`, the flag would belong to the implied `run`, and `inspect` would
-        // silently go without it.
+        // Refuse a flag before the command. Otherwise, in `-n shop inspect`, the flag would belong
+        // to the implied `run`, and `inspect` would silently ignore it.
         .args_conflicts_with_subcommands(true)
         .subcommand_negates_reqs(true)
         .subcommands(commands))
@@ -83,13 +83,15 @@ fn check_clashes(program: &Command) -> Result<(), Error> {
 }
 
 /// Whether `command` takes the program's flags, and so calls the function that was given to
-/// `cli_with`. A build runs `crds` and `handlers` with no arguments, so these two go without the
-/// flags of a program that requires one, or that has one with a name of theirs.
+/// `cli_with`. Every command does, with one exception. Build scripts run `crds` and `handlers` with
+/// no arguments. So these two commands leave out the program's flags if one of those flags is
+/// required, or clashes with one of the command's own arguments.
 pub(super) fn takes_program_flags<Flags: Args>(command: Subcommand) -> bool {
     if !matches!(command, Subcommand::Crds | Subcommand::Handlers) {
         return true;
     }
-    // The answer must not depend on which variables are set on this machine.
+    // Ignore the flags' environment variables. Otherwise a required flag would pass as optional on
+    // a machine where its variable is set.
     let program = program_flags::<Flags>().mut_args(|flag| flag.env(None));
     let clash = clashes::check_flags(program.get_arguments(), &command.own_arguments(), "");
     clash.is_ok() && program.try_get_matches_from(["operator"]).is_ok()
@@ -106,6 +108,7 @@ pub(super) fn check_own_arguments<Flags: Args>(command: Subcommand) -> Result<()
     clashes::check_flags(taken, &command.own_arguments(), &owner)
 }
 
+/// The parser for one of the SDK's commands.
 fn subcommand<Flags: Args>(command: Subcommand) -> Command {
     if check_own_arguments::<Flags>(command).is_err() {
         return stand_in(command);
@@ -161,8 +164,8 @@ fn show_only_run_flags(parser: Command, shown: &[&[&str]]) -> Command {
     })
 }
 
-/// `migrate` always works in all namespaces, so its help also hides each flag of the program's that
-/// has `namespace` in its ID.
+/// Hides from the help each flag that has `namespace` in its ID, including the program's flags. It
+/// is for `migrate`, which always works in all namespaces.
 fn hide_namespace_flags(parser: Command) -> Command {
     parser.mut_args(|flag| {
         if flag.get_id().as_str().contains("namespace") { flag.hide(true) } else { flag }

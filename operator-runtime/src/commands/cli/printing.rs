@@ -30,6 +30,8 @@ use crate::{
     registry::Registry,
 };
 
+/// The command `crds`. With `--dir`, it refuses to write a change that could lose stored data,
+/// unless `--allow-breaking` is given.
 pub(super) fn crds(mut config: Config, arguments: Arguments<'_>) -> Result<ExitCode, Error> {
     let webhook_flags = webhooks::Flags::from_arg_matches(arguments.matches);
     webhook_flags.map_err(Error::setup)?.apply(&mut config.webhooks);
@@ -76,7 +78,7 @@ pub(super) fn rbac(config: &Config) -> Result<ExitCode, Error> {
     print_objects(&objects)
 }
 
-/// `given_flags` become the arguments of the operator's container.
+/// The command `manifests`. `given_flags` become the arguments of the operator's container.
 pub(super) fn manifests(
     mut config: Config,
     arguments: Arguments<'_>,
@@ -92,7 +94,7 @@ pub(super) fn manifests(
     write_folder(arguments, format!("`manifests` of {}", config.name), Leftovers::Remove, &files)
 }
 
-/// `given_flags` become the arguments of the operator's container.
+/// The command `chart`. `given_flags` become the arguments of the operator's container.
 pub(super) fn chart(
     mut config: Config,
     arguments: Arguments<'_>,
@@ -135,7 +137,8 @@ fn prepare_rollout(
             "--service-monitor needs the `metrics` feature of operator-runtime",
         ));
     }
-    // The Deployment names the default election, so that a reader of the manifest sees it.
+    // Leader election is the default in a pod. The flag `--leader-elect` is added all the same, so
+    // that a reader of the manifest sees that there is an election.
     if config.election_is_default {
         container_flags.push(Mode::Leader.to_string());
     }
@@ -185,6 +188,8 @@ fn write_folder(
     apply_or_check(arguments, &folder, &folder.needed_updates(files)?)
 }
 
+/// Makes the `updates`. With `--check`, it only names the files that are out of date, and returns
+/// the exit code 3 if there are any.
 fn apply_or_check(
     arguments: Arguments<'_>,
     folder: &Folder<'_>,

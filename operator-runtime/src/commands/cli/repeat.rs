@@ -62,7 +62,8 @@ fn as_arguments(flag: &Arg, matches: &ArgMatches) -> Vec<String> {
         ArgAction::SetTrue => Vec::new(),
         ArgAction::SetFalse => vec![name],
         ArgAction::Count => vec![name; usize::from(matches.get_count(id))],
-        // After a rollback of the image, an earlier release would reject `--leader-elect=true`.
+        // Write the bare `--leader-elect`. If only the image is rolled back, the Deployment keeps
+        // its arguments, and an earlier release would reject `--leader-elect=true`.
         _ if id == LEADER_ELECT && matches.get_one(id) == Some(&true) => vec![name],
         _ => values_of(matches, id).iter().map(|value| format!("{name}={value}")).collect(),
     }

@@ -7,7 +7,8 @@ use clap::ArgMatches;
 use super::{exit_code, flags::RunFlags, logging, signals};
 use crate::{Operator, manager::Connection};
 
-/// `make_operator` runs the program's code. It is called once logging is set up, so that the lines
+/// Runs the operator that `make_operator` returns, until a signal or an error stops it.
+/// `make_operator` runs the user's own code. It is called once logging is set up, so that the lines
 /// which that code logs are not lost.
 pub(super) async fn run(
     flags: RunFlags,

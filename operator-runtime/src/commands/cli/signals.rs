@@ -43,7 +43,8 @@ mod unix {
         let hang_up =
             if io::stderr().is_terminal() { signal(SignalKind::hangup()).ok() } else { None };
         async move {
-            // If our handlers could not be installed, the signals' default action ends the process.
+            // If the signal handlers could not be installed, this future never completes. A
+            // signal's default action then ends the process.
             let Ok(mut signals) = signals else {
                 return std::future::pending().await;
             };
@@ -65,7 +66,8 @@ mod unix {
 /// Completes at the first Ctrl-C.
 #[cfg(not(unix))]
 pub(super) async fn shutdown() {
-    // If our handler could not be installed, Ctrl-C's default action ends the process.
+    // If the signal handler could not be installed, this future never completes. Ctrl-C's default
+    // action then ends the process.
     if tokio::signal::ctrl_c().await.is_err() {
         return std::future::pending().await;
     }
