@@ -30,12 +30,14 @@ use crate::{
     },
 };
 
-/// For a handler with no `timeout`. The webhook gets one second more, which makes Kubernetes' own
-/// default of 10 seconds.
+/// How long a handler with no `timeout` may run. The webhook's `timeoutSeconds` is one second more,
+/// which gives Kubernetes' own default of 10 seconds.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);
-/// The API server waits 30 seconds at most, and our answer must come first.
+/// The longest that any handler may run. The API server waits 30 seconds at most, and the operator
+/// must answer before then.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(29);
-/// A DNS label has at most 63 characters. The rest is room for a suffix such as `-2`.
+/// How much of a handler's name goes into its webhook's name. A DNS label has at most 63
+/// characters, and the rest is room for a suffix such as `-2`.
 const LONGEST_HANDLER_LABEL: usize = 55;
 
 /// The label that Kubernetes gives to every Namespace, with the Namespace's name as its value.
@@ -148,8 +150,8 @@ impl AdmissionWebhook<'_> {
         let failure_policy = if self.fails_open() { "Ignore" } else { "Fail" };
         let has_side_effects = self.function.registration.options.side_effects == Some(true);
         let side_effects = if has_side_effects { "NoneOnDryRun" } else { "None" };
-        // The API server waits a second longer than the handler may run, so that it gets our answer
-        // about a handler that has timed out.
+        // The API server waits a second longer than the handler may run. If the handler times out,
+        // the operator then still has time to answer.
         let timeout_seconds = self.timeout().as_secs() + 1;
         ValidatingWebhook {
             name: self.name.clone(),
@@ -257,10 +259,10 @@ impl AdmissionWebhook<'_> {
         LabelSelector { match_expressions: Some(requirements), ..Default::default() }
     }
 
-    /// While a webhook for a built-in resource such as pods is down, the API server may refuse the
-    /// very pods that would repair the cluster or restart the operator. So such a webhook skips
-    /// `kube-system` and the operator's own namespace, unless its handler has the option
-    /// `system_namespaces`.
+    /// Whether the webhook skips `kube-system` and the operator's own namespace. A webhook for a
+    /// built-in resource such as pods does, unless its handler has the option `system_namespaces`.
+    /// Otherwise, while the webhook is down, the API server could refuse the very pods that would
+    /// repair the cluster or restart the operator.
     fn skips_system_namespaces(&self) -> bool {
         let is_built_in =
             !self.resource.could_be_custom() || self.resource.group.ends_with(".k8s.io");

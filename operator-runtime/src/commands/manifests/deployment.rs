@@ -125,8 +125,9 @@ fn webhook_service(operator: &OperatorName, namespace: &str, name: &str) -> Serv
     }
 }
 
-/// Lets a drain evict one replica at a time. With `maxUnavailable` an operator's only replica can
-/// be evicted too, and with `AlwaysAllow` so can a replica that is not ready.
+/// Lets a drain evict one replica at a time, and never blocks a drain for good. With `minAvailable`
+/// instead of `maxUnavailable`, an operator's only replica could not be evicted. `AlwaysAllow` lets
+/// a drain evict a replica that is not ready.
 fn disruption_budget(operator: &OperatorName, namespace: &str) -> PodDisruptionBudget {
     PodDisruptionBudget {
         metadata: metadata_in(operator, namespace, &operator.dashed()),
@@ -201,8 +202,9 @@ impl OperatorPod<'_> {
         let mut readiness_path = "/readyz";
         if let Some(service) = &self.webhook_service {
             ports.push(container_port(WEBHOOK_PORT_NAME, service.target_port));
-            // `/readyz` waits for the watches, and a watch may need our own conversion webhook. So
-            // the pod must join the Service as soon as it serves webhooks.
+            // `/readyz` waits for the watches, and a watch may need the operator's own conversion
+            // webhook. The API server reaches that webhook only in a ready pod, so with `/readyz`
+            // the pod might never become ready. It must be ready as soon as it serves webhooks.
             readiness_path = "/readyz/webhooks";
         }
         Container {
@@ -213,7 +215,8 @@ impl OperatorPod<'_> {
         }
     }
 
-    /// Only a pod that serves webhooks with `--webhooks static` mounts a certificate.
+    /// The volume with the webhooks' certificate. `None` unless the pod serves webhooks with
+    /// `--webhooks static`.
     fn certificate_volume(&self) -> Option<CertificateVolume> {
         if self.config.webhooks.mode != WebhookMode::Static {
             return None;
@@ -242,7 +245,7 @@ impl OperatorPod<'_> {
         i64::try_from(seconds).unwrap_or(i64::MAX)
     }
 
-    /// Prefers different nodes for the replicas, but still schedules them on a single node.
+    /// Prefers different nodes for the replicas. If there is only one node, they all run there.
     fn spread_over_nodes(&self) -> TopologySpreadConstraint {
         TopologySpreadConstraint {
             max_skew: 1,
@@ -261,7 +264,7 @@ pub(super) fn command_pod(rollout: &Rollout, command: &str, account: &str) -> Po
     PodSpec { restart_policy: Some("Never".into()), ..pod(rollout, container, account) }
 }
 
-/// What each pod with the operator's image has.
+/// The part of a pod's spec that the Deployment and the Job of the rollback hook share.
 fn pod(rollout: &Rollout, container: Container, account: &str) -> PodSpec {
     let security_context = PodSecurityContext {
         run_as_non_root: Some(true),
@@ -284,7 +287,7 @@ fn pod(rollout: &Rollout, container: Container, account: &str) -> PodSpec {
     }
 }
 
-/// What each container with the operator's image has.
+/// The part of a container that the Deployment and the Job of the rollback hook share.
 fn container(rollout: &Rollout) -> Container {
     // `$` is escaped, or the kubelet would expand `$(NAME)`.
     let arguments = rollout.arguments.iter().map(|argument| argument.replace('$', "$$"));
@@ -299,7 +302,8 @@ fn container(rollout: &Rollout) -> Container {
     }
 }
 
-/// The annotations by which a plain Prometheus finds the metrics. `None` in a build without them.
+/// The annotations by which a Prometheus without the Prometheus Operator finds the metrics. `None`
+/// in a build without the feature `metrics`.
 pub(super) fn pod_annotations(health_port: u16) -> Option<BTreeMap<String, String>> {
     if !cfg!(feature = "metrics") {
         return None;

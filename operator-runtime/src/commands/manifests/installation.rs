@@ -85,7 +85,7 @@ impl Installation {
         Ok(installation)
     }
 
-    /// The objects of a Helm chart.
+    /// The objects of a Helm chart: those of `new`, followed by the rollback hook.
     pub(super) fn for_helm(
         config: &Config,
         registry: &Registry,

@@ -49,8 +49,8 @@ pub(crate) fn access(
 
 /// The operator's ServiceAccount, with roles that grant exactly what the operator needs: a
 /// ClusterRole for the cluster-wide permissions, and a Role in each namespace for the others. The
-/// permissions for the webhook configurations have a ClusterRole of their own, which owns those
-/// configurations and so takes them along when it is removed.
+/// permissions for the webhook configurations are in a second ClusterRole. That ClusterRole is the
+/// owner of the configurations, so deleting it deletes the configurations too.
 pub(super) fn for_operator(config: &Config, registry: &Registry) -> Result<OperatorAccess, Error> {
     let operator = &registry.name;
     let own_namespace = config.printed_namespace();
@@ -68,10 +68,10 @@ pub(super) fn for_operator(config: &Config, registry: &Registry) -> Result<Opera
     let roles = OperatorRoles::new(operator, own_namespace);
     let mut manifests = vec![Manifest::built_in(&account)];
     let webhook_role = permissions.webhook_role.as_deref();
-    let (for_webhooks, others): (Vec<_>, Vec<_>) = permissions
-        .needed
-        .keys()
-        .partition(|permission| webhook_role.is_some_and(|role| belongs_in(role, permission)));
+    let (for_webhooks, others): (Vec<_>, Vec<_>) =
+        permissions.needed.keys().partition(|permission| {
+            webhook_role.is_some_and(|role| belongs_in_webhook_role(role, permission))
+        });
     for (namespace, rules) in rbac::rules(others) {
         let rules = serde_json::from_value(rules.into()).map_err(Error::setup)?;
         manifests.extend(match namespace {
@@ -87,8 +87,9 @@ pub(super) fn for_operator(config: &Config, registry: &Registry) -> Result<Opera
     Ok(OperatorAccess { manifests, warnings: permissions.into_warnings() })
 }
 
-/// Whether `permission` is for a webhook configuration, or for reading the role that owns those.
-fn belongs_in(webhook_role: &str, permission: &Permission) -> bool {
+/// Whether `permission` belongs in the ClusterRole `webhook_role`: the permission is for a webhook
+/// configuration, or for reading that ClusterRole itself.
+fn belongs_in_webhook_role(webhook_role: &str, permission: &Permission) -> bool {
     let is_for_configurations = CONFIGURATIONS.contains(&permission.resource.as_str());
     let is_for_role = permission.name.as_deref() == Some(webhook_role);
     permission.namespace.is_none() && (is_for_configurations || is_for_role)
@@ -116,7 +117,8 @@ impl<'a> OperatorRoles<'a> {
         Self { operator, name, account }
     }
 
-    /// Roles for another account than that of the operator's pods. `purpose` ends their name.
+    /// Builds roles for a ServiceAccount other than that of the operator's pods. The roles are
+    /// named `OPERATOR:NAMESPACE:PURPOSE`.
     pub(super) fn for_account(
         operator: &'a OperatorName,
         own_namespace: &str,

@@ -1,9 +1,10 @@
-//! The Helm hook that stops a rollback which would cost stored data.
+//! The Helm hook that stops a rollback which would lose stored data.
 //!
 //! `helm rollback` applies the CRDs of the earlier revision. If they lack a field that an object
-//! has, the API server erases that field at the object's next write. Helm renders no template
-//! then, but it first runs the earlier revision's `pre-rollback` hooks, and changes nothing if one
-//! fails. This hook is a Job that runs the command `check-crds` of that revision's image.
+//! has, the API server erases that field at the object's next write. A template cannot check for
+//! that, because Helm renders no templates during a rollback. But Helm first runs the earlier
+//! revision's `pre-rollback` hooks, and changes nothing if a hook fails. This hook is a Job that
+//! runs the command `check-crds` of that revision's image.
 
 use std::collections::BTreeMap;
 
@@ -25,13 +26,15 @@ use super::{
 };
 use crate::config::Config;
 
-/// Less than Helm's default timeout, so that Helm reports the Job's failure and not its own.
+/// How long the Job may run. It is less than Helm's default timeout of five minutes, so that Helm
+/// reports the Job's failure instead of a timeout.
 const DEADLINE_SECONDS: i64 = 240;
-/// How long the log of a failed check can be read.
+/// How long a failed Job is kept, so that a person can read its log.
 const KEPT_SECONDS: i32 = 3600;
 
-/// The Job and its account. The operator's own account may be limited to some namespaces, while a
-/// CRD is for all of them.
+/// The hook's objects: the Job, and a ServiceAccount with a ClusterRole and its binding. The Job
+/// must list objects in all namespaces, which the operator's own ServiceAccount may not be allowed
+/// to do.
 pub(super) fn hook(
     config: &Config,
     operator: &OperatorName,
@@ -47,7 +50,8 @@ pub(super) fn hook(
     let account = ServiceAccount { metadata: metadata.clone(), ..Default::default() };
     let roles = OperatorRoles::for_account(operator, namespace, &name, "check-crds");
 
-    // With the labels of the operator's pods, this pod would join the webhooks' Service.
+    // The pod gets a label of its own. With the labels of the operator's pods, the webhooks'
+    // Service would select this pod too.
     let labels = BTreeMap::from([("app.kubernetes.io/name".into(), name.clone())]);
     let template = PodTemplateSpec {
         metadata: Some(ObjectMeta { labels: Some(labels), ..Default::default() }),
@@ -69,13 +73,15 @@ pub(super) fn hook(
     manifests
 }
 
-/// The name is also a label's value, which has at most 63 characters.
+/// The name of the Job and of its ServiceAccount. The name is also used as a label's value, so it
+/// is cut to 63 characters.
 fn job_name(operator: &OperatorName) -> String {
     const SUFFIX: &str = "-check-crds";
     let start: String = operator.dashed().chars().take(63 - SUFFIX.len()).collect();
     start + SUFFIX
 }
 
+/// What `check-crds` needs: to read each CRD, and to list that CRD's objects.
 fn rules(crds: &[Crd]) -> Vec<PolicyRule> {
     let rule = |group: &str, resource: &str, verb: &str| PolicyRule {
         api_groups: Some(vec![group.into()]),

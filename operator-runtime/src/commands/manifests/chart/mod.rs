@@ -25,8 +25,9 @@ use self::{
 use super::{Files, Installation, Rollout, installation::Purpose, manifest::CRD_KIND, yaml};
 use crate::{Error, config::Config, registry::Registry};
 
-/// `lookup` finds nothing under `helm template`. Whoever applies that output runs no Helm hooks, and
-/// would start the hook's Job at each apply.
+/// The Helm condition for the rollback hook: the chart installs the CRDs, and Helm is talking to a
+/// cluster. Under `helm template`, `lookup` finds nothing, so the hook is left out. Otherwise a
+/// tool that applies that output, and runs no Helm hooks, would start the hook's Job at each apply.
 const HAS_CRDS_AND_A_CLUSTER: &str =
     r#"and .Values.crds.enabled (lookup "v1" "ServiceAccount" .Release.Namespace "")"#;
 
@@ -63,7 +64,8 @@ pub(crate) fn files(
         replace_flag(&mut rollout, "--namespace", WATCHED_NAMESPACE);
         config.namespaces.names.clear();
     }
-    // If the chart's user cannot choose the namespaces, the two installations are the same.
+    // `for_all` has the objects for an empty `watchNamespaces`, and `for_listed` has those for a
+    // list of namespaces. If the chart's user cannot choose the namespaces, the two are the same.
     let mut for_all = Installation::for_helm(&config, registry, &rollout)?;
     if user_chooses_namespaces {
         config.namespaces.names = vec![WATCHED_NAMESPACE.into()];
@@ -85,7 +87,8 @@ pub(crate) fn files(
     Ok((files, warnings))
 }
 
-/// Fails if the user's own text contains one of our placeholders, since it would be replaced too.
+/// Fails if the user's own text, such as a description in a CRD, contains one of the chart's
+/// placeholders. That text would be replaced with a Helm action too.
 fn check_no_reserved_words(installation: &Installation) -> Result<(), Error> {
     let text: String = installation.objects().map(Value::to_string).collect();
     for word in [RELEASE_NAMESPACE, WATCHED_NAMESPACE, SLOT_PREFIX] {
@@ -150,9 +153,9 @@ fn templates(for_all: &Installation, for_listed: &Installation) -> Result<Files,
 /// The two templates of one object. A template is empty if the object does not exist in that case.
 struct Variants {
     purpose: Purpose,
-    /// For when `watchNamespaces` is empty.
+    /// The template that is used if `watchNamespaces` is empty.
     for_all: String,
-    /// For when `watchNamespaces` lists namespaces.
+    /// The template that is used if `watchNamespaces` lists namespaces.
     for_listed: String,
 }
 
@@ -175,6 +178,7 @@ impl Variants {
         helm_if(&format!(".Values.{section}.enabled"), &text)
     }
 
+    /// One template that chooses between the two variants by the value `watchNamespaces`.
     fn chosen_by_scope(&self) -> String {
         let Self { for_all, for_listed, .. } = self;
         if for_all == for_listed {

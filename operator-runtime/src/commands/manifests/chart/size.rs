@@ -1,8 +1,9 @@
 //! Tells whether Helm can store a release of the chart.
 //!
 //! Helm stores each release in one Secret, which holds at most 1 MiB. The release has the chart's
-//! files in base64 and the rendered objects as text. Helm compresses all that with gzip, and encodes
-//! the result in base64 again. So each CRD counts twice, and only compressing it shows for how much.
+//! files in base64 and the rendered objects as text, so each CRD is in it twice. Helm compresses
+//! the release with gzip, and encodes the result in base64 again. How well a CRD compresses cannot
+//! be guessed, so this module takes the same steps and measures the result.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use miniz_oxide::deflate::compress_to_vec;
@@ -14,12 +15,14 @@ use crate::{
 };
 
 const SECRET_LIMIT: usize = 1 << 20;
-/// Helm's compressor is not ours, and the release also has the user's values.
+/// The size from which the user is warned. It is 5% below the limit, because the measure is only an
+/// estimate: Helm uses another compressor, and a real release also has the user's values.
 const WARN_FROM: usize = SECRET_LIMIT / 100 * 95;
 /// The usual level of gzip. Helm's own level is much slower, and gains little.
 const COMPRESSION_LEVEL: u8 = 6;
 
-/// The warning for a chart whose release may be too large. `files` render `installation`.
+/// Returns a warning if a release of the chart may be too large. `files` are the chart's files, and
+/// `installation` has the objects that Helm renders from those files.
 pub(super) fn warning(
     files: &Files,
     installation: &Installation,
@@ -29,10 +32,11 @@ pub(super) fn warning(
     for object in installation.objects() {
         release += &serde_json::Value::from(yaml(object)?).to_string();
     }
-    if in_base64(release.len()) < WARN_FROM {
+    // A release that fits even uncompressed need not be compressed to find out.
+    if base64_length(release.len()) < WARN_FROM {
         return Ok(None);
     }
-    let size = in_base64(compress_to_vec(release.as_bytes(), COMPRESSION_LEVEL).len());
+    let size = base64_length(compress_to_vec(release.as_bytes(), COMPRESSION_LEVEL).len());
     if size < WARN_FROM {
         return Ok(None);
     }
@@ -48,6 +52,7 @@ pub(super) fn warning(
     )))
 }
 
-fn in_base64(bytes: usize) -> usize {
+/// The length of the base64 text for this many bytes.
+fn base64_length(bytes: usize) -> usize {
     bytes.div_ceil(3) * 4
 }

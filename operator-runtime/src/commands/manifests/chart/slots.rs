@@ -15,9 +15,10 @@ use crate::{
 
 /// Renders `repository:tag@digest`, and leaves out the tag or the digest if it is empty.
 ///
-/// A tag of digits is an `int64` if it comes from `--set`, which keeps its digits. It is a `float64`
-/// if it comes from a file, where YAML has read `0123456` as octal and `12345e2` as 1234500. That
-/// would name another image, so a float is refused. `--reuse-values` makes a float of any number.
+/// Helm reads an unquoted tag of digits as a number. From `--set` the number is an `int64`, which
+/// keeps its digits. From a values file it is a `float64`, and YAML may have changed the digits: it
+/// reads `0123456` as octal, and `12345e2` as 1234500. Such a tag would name another image, so a
+/// float is refused. After `--reuse-values`, even a tag that came from `--set` is a float.
 const IMAGE: &str = concat!(
     "{{ with .Values.image }}",
     "{{ $tag := toString .tag }}",
@@ -44,7 +45,8 @@ pub(super) fn template_of(manifest: &Manifest) -> Result<String, Error> {
         CRD_KIND => object["metadata"]["annotations"]["helm.sh/resource-policy"] = "keep".into(),
         "Deployment" => add_deployment_slots(&mut object, &mut template),
         "Job" => add_pod_slots(&mut object["spec"]["template"], &mut template),
-        // The account of a hook has the hook's annotations instead.
+        // The rollback hook's ServiceAccount already has Helm's hook annotations, and keeps them.
+        // So this arm is only for the ServiceAccount of the operator's pods.
         "ServiceAccount" if object["metadata"]["annotations"].is_null() => {
             let slot = Slot::With(".Values.serviceAccountAnnotations");
             object["metadata"]["annotations"] = template.placeholder(slot);

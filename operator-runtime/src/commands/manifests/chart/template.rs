@@ -11,7 +11,7 @@
 //! ```
 //!
 //! Any other `{{`, for example in the description of a CRD's field, is escaped. Helm therefore runs
-//! only the actions that we put in.
+//! only the actions that the SDK has put in.
 
 use serde_json::Value;
 

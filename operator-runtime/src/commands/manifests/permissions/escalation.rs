@@ -1,9 +1,11 @@
 //! Finds the verbs that an operator lacks in order to write roles and bindings.
 //!
-//! Kubernetes lets nobody hand out a permission that they lack themselves. So any write of a
-//! binding, even of an annotation, takes every permission of its role, or else the verb `bind`. A
-//! write of a role takes `escalate` likewise. With either verb on every role the operator could make
-//! itself the cluster's administrator, so the SDK never grants them. The user declares them.
+//! Kubernetes lets nobody hand out a permission that they lack themselves. So to write a binding,
+//! even just an annotation on it, the operator needs every permission of the bound role, or else
+//! the verb `bind` on that role. To write a role, it needs every permission in that role, or else
+//! the verb `escalate`. With either verb on every role the operator could make itself the cluster's
+//! administrator, so the SDK never grants these verbs by itself. The user declares them with
+//! `#[rbac]`.
 
 use std::collections::BTreeSet;
 
@@ -14,12 +16,15 @@ use crate::{config::Namespaces, registry::Registry};
 
 const GROUP: &str = "rbac.authorization.k8s.io";
 
-/// What it takes to write the objects of one resource.
+/// The extra verb that Kubernetes demands for writing one kind of role or binding.
 struct Guard {
+    /// The resource that is written.
     plural: &'static str,
     is_namespaced: bool,
+    /// `bind` or `escalate`.
     verb: &'static str,
-    /// The resources on which the verb can help. The first is the one that is suggested.
+    /// The resources on which `verb` can be granted to allow the write. The advice to the user
+    /// suggests the first.
     roles: &'static [&'static str],
     /// The Rust type of the first of `roles`.
     role_type: &'static str,
@@ -56,14 +61,17 @@ const GUARDS: [Guard; 4] = [
     },
 ];
 
-/// Says which verbs the user has yet to declare. Call it once all permissions are collected.
+/// Adds a warning or an undeclared permission for each verb that the user has yet to declare. Call
+/// it once all other permissions are collected.
 pub(super) fn check(permissions: &mut Permissions, registry: &Registry, namespaces: &Namespaces) {
     for Guard { plural, is_namespaced, verb, roles, role_type } in GUARDS {
         if needed(permissions, &["create", "patch", "update"], &[plural]).is_empty() {
             continue;
         }
-        // An operator may well have each permission that it hands out itself. But the objects that
-        // it handles are other people's, and can be for any role.
+        // If the operator only creates its own roles and bindings, it may well have every
+        // permission that they hand out, so a missing verb is only a warning. If it has handlers
+        // for this resource, it writes other people's objects, which can be for any role. The verb
+        // is then required.
         let is_handled = registry
             .specs()
             .any(|spec| spec.id.group == GROUP && spec.id.plural == plural && spec.is_handled());
@@ -114,7 +122,8 @@ fn needed<'a>(
     permissions.needed.keys().filter(is_wanted).collect()
 }
 
-/// The names that `permissions` are limited to. `None` if one of them is for any name.
+/// The names that `permissions` are limited to, joined with commas. `None` if one of the
+/// permissions is for objects of any name.
 fn only_names(permissions: &[&Permission]) -> Option<String> {
     let mut names = BTreeSet::new();
     for permission in permissions {

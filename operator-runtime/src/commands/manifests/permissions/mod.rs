@@ -122,7 +122,7 @@ impl Collector<'_> {
         }
     }
 
-    /// For watching a resource, and for its objects as children or as the parents of children.
+    /// Grants what is needed to watch a resource, and to use its objects as children or parents.
     fn grant_for_watch(&mut self, spec: &ResourceSpec) {
         let ResourceId { group, plural, .. } = &spec.id;
         let objects = Target::all(group, plural);
@@ -166,7 +166,7 @@ impl Collector<'_> {
         self.namespaces.len() != Some(1) || child_kinds.any(|spec| is_cluster_scoped(&spec.id))
     }
 
-    /// For what the operator writes to the objects that it handles.
+    /// Grants what the operator needs in order to write to the objects that it handles.
     fn grant_for_handlers(&mut self, Functions { spec, handlers, .. }: &Functions) {
         let ResourceId { group, plural, .. } = &spec.id;
         let objects = Target::all(group, plural);
@@ -197,7 +197,7 @@ impl Collector<'_> {
         }
     }
 
-    /// For the objects that handlers read through `Refs`.
+    /// Grants `get` on the resources that handlers read through `Refs`.
     fn grant_for_references(&mut self) {
         for function in self.registry.functions() {
             for id in &function.registration.needs.references {
@@ -206,7 +206,7 @@ impl Collector<'_> {
         }
     }
 
-    /// For what the handlers' extractors and the `#[rbac]` attributes declare.
+    /// Grants what the handlers' extractors and the `#[rbac]` attributes declare.
     fn grant_declared(&mut self) {
         for Function { registration, .. } in self.registry.functions() {
             self.grant_declared_by(registration.function, &registration.needs);
@@ -242,7 +242,8 @@ impl Collector<'_> {
         }
     }
 
-    /// A webhook for a subresource such as `pods/exec` reads the pod in order to check its labels.
+    /// Grants `get` for each webhook that reviews a subresource and has a selector. For example, a
+    /// webhook for `pods/exec` must read the pod in order to check the pod's labels.
     fn grant_for_subresource_parents(&mut self) {
         for function in &self.registry.webhooks {
             if function.selects_by_parent()
@@ -293,8 +294,9 @@ impl Collector<'_> {
         }
     }
 
-    /// The record lists the types of the conditions that a reconciler or a timer has returned, so
-    /// that a type which the handler omits after a restart still goes.
+    /// Whether a reconciler or a timer may return status conditions. If so, the operator must be
+    /// able to write its record, where it lists the types of the returned conditions. With that
+    /// list it can remove a condition that the handler no longer returns, even after a restart.
     fn may_return_conditions(&self, spec: &ResourceSpec, handlers: &[Function]) -> bool {
         let own_crd = self.config.crds.iter().find(|crd| crd.id == spec.id);
         spec.rules.is_custom
@@ -311,7 +313,8 @@ impl Collector<'_> {
         for crd in &self.config.crds {
             let name = crd.id.to_string();
             self.permissions.add(Target::crd(&name), &["get", "create", "patch"], "--install-crds");
-            // Before it drops a field or a version, it looks at the objects of all namespaces.
+            // Before the operator applies a CRD that drops a field or a version, it lists the
+            // objects of all namespaces to check that no stored data would be lost.
             let objects = Target::all(&crd.id.group, &crd.id.plural);
             self.permissions.add(objects, &["list"], "--install-crds");
         }

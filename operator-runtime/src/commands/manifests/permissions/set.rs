@@ -57,7 +57,7 @@ impl<'a> Target<'a> {
 }
 
 impl Permissions {
-    /// All that the user must see to, each once.
+    /// The warnings, and the advice on each undeclared permission, without duplicates.
     pub(crate) fn into_warnings(mut self) -> Vec<String> {
         self.warnings.extend(self.undeclared.into_values());
         self.warnings.into_iter().collect()

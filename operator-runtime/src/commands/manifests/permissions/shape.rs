@@ -26,8 +26,9 @@ pub(super) struct Shapes<'a> {
 }
 
 impl Shapes<'_> {
-    /// Asks the most reliable source first: the cluster, then the operator's own CRDs, then the
-    /// Rust types in the program, and last the list of Kubernetes' built-in resources.
+    /// Looks up the shape of a resource. The most reliable source is asked first: the cluster, then
+    /// the operator's own CRDs, then the Rust types in the program, and last the list of
+    /// Kubernetes' built-in resources.
     pub(super) fn of(&self, group: &str, plural: &str) -> Shape {
         if let Some(shape) = self.in_discovery(group, plural) {
             return shape;
@@ -70,7 +71,8 @@ impl Shapes<'_> {
         })
     }
 
-    /// `None` if no handler and no `#[rbac]` names the resource by a Rust type.
+    /// Whether the resource is namespaced, according to its Rust type. `None` if no handler and no
+    /// `#[rbac]` names the resource by a Rust type.
     fn rust_type_is_namespaced(&self, group: &str, plural: &str) -> Option<bool> {
         let of_handlers = self.registry.functions().map(|function| &function.registration.needs);
         let of_attributes = self.rbac_attributes.iter().map(|attribute| &attribute.needs);

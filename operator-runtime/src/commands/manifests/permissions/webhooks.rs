@@ -56,8 +56,9 @@ pub(super) fn add(
     Ok(())
 }
 
-/// The ClusterRole `role` owns the webhook configurations, so that they go when it is uninstalled.
-/// The operator reads that role to learn its UID.
+/// Adds the permission to read the ClusterRole `role`. The operator needs that role's UID to make
+/// the role the owner of the webhook configurations. When an uninstall deletes the role, the
+/// garbage collector then deletes the configurations too.
 fn add_for_owner(permissions: &mut Permissions, role: String) {
     let roles = Target::all("rbac.authorization.k8s.io", "clusterroles");
     // The webhooks also work without an owner, so `doctor` only warns if this permission is missing.
@@ -84,9 +85,10 @@ fn add_for_configurations(permissions: &mut Permissions, registry: &Registry, en
             permissions.add(all, &["create"], "the webhooks");
             permissions.add(own, &["get", "patch"], "the webhooks");
         }
-        // A local run deletes its configurations when it stops, and any run deletes one that only
-        // an earlier release used. Under the admission plugin OwnerReferencesPermissionEnforcement,
-        // setting `ownerReferences` needs `delete` too.
+        // `delete` is granted even for a kind of configuration that this release does not use,
+        // because the operator deletes a configuration that an earlier release has left. A local
+        // run also deletes its configurations when it stops. And under the admission plugin
+        // OwnerReferencesPermissionEnforcement, setting `ownerReferences` needs `delete` too.
         permissions.add(own, &["get", "delete"], "removing webhooks that are no longer served");
     }
 }
