@@ -22,7 +22,8 @@ use parking_lot::Mutex;
 
 use super::ResourceIndex;
 
-/// The most items in `ParentState::unconfirmed`, and in `ParentState::warned`.
+/// The most items that one parent may have in `ParentState::unconfirmed`, and also in
+/// `ParentState::warned`.
 const MOST_FOR_A_PARENT: usize = 1024;
 
 /// What a child's metadata says about its parent and its field managers.
@@ -60,7 +61,8 @@ pub(crate) struct ChildKindState {
     pub(crate) lacks_managed_fields: AtomicBool,
 }
 
-/// The last write of one child, and the brake on repeating that write.
+/// The last write of one child. The brake slows repeats of that write, which happen when another
+/// controller keeps undoing it.
 struct LastWrite {
     /// The digest of the object that the handler wanted, if the write depended on that object.
     desired: Option<Digest>,
@@ -102,7 +104,8 @@ impl ChildKindState {
         if last.is_repeated_by(desired) { Some(last.brake) } else { None }
     }
 
-    /// Notes a write that has changed a child. Returns whether the brake has just engaged.
+    /// Notes a write that has changed a child. Returns whether the write has now been repeated so
+    /// often that the brake begins to slow it.
     pub(crate) fn count_write(&self, child: u64, desired: Option<Digest>, now: Time) -> bool {
         let mut last_writes = self.last_writes.lock();
         if let Some(last) = last_writes.get_mut(&child)
@@ -146,7 +149,8 @@ pub(crate) struct ParentState {
     /// A hash of each warning that has been given, oldest first.
     warned: Vec<u64>,
     /// When to try again to create the parent's [witness](operator_core::children::witness), after
-    /// the server has refused it. The witness is a PodTemplate that shows `--cascade=orphan`.
+    /// the server has refused it. The witness is a PodTemplate that the parent owns. If it loses
+    /// its owner reference, the parent was deleted with `--cascade=orphan`.
     pub(crate) witness_retry: Option<Time>,
 }
 
@@ -185,8 +189,8 @@ impl ParentState {
             .retain(|write| write.writer != writer || !is_over(&write.namespace, &write.name));
     }
 
-    /// Whether a child may be on its way into this namespace. A full list may lack some writes, so
-    /// the answer is then yes for every namespace.
+    /// Whether an unconfirmed write may have created a child in this namespace. If `unconfirmed` is
+    /// full, some writes were not noted, so the answer is then yes for every namespace.
     pub(crate) fn may_be_writing_in(&self, namespace: &str) -> bool {
         self.unconfirmed.len() >= MOST_FOR_A_PARENT
             || self.unconfirmed.iter().any(|write| write.namespace == namespace)

@@ -6,8 +6,9 @@
 //! notes the wake here, on the watch that is behind, and repeats the wake when that watch shows a
 //! change of the same object.
 //!
-//! The first wake cannot simply wait. A watch with a selector may never hear of the change, and
-//! says that it has passed the change only with its next bookmark.
+//! The first wake cannot simply wait for the second watch. If the second watch has a selector, it
+//! may never be sent the change, and only its next bookmark would show that it has *passed* the
+//! change: that it has reached a later `resourceVersion`.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -25,7 +26,7 @@ pub(crate) struct EarlyWakes(Mutex<Noted>);
 
 #[derive(Default)]
 struct Noted {
-    /// By the changed object's key, oldest first.
+    /// The wakes for each changed object, by its store key, oldest first.
     by_key: HashMap<Arc<str>, Vec<EarlyWake>>,
     /// How many wakes `by_key` has in all.
     count: usize,

@@ -134,7 +134,7 @@ impl<K, Q> Default for RoundRobin<K, Q> {
 }
 
 impl<K: Ord + Clone, Q> RoundRobin<K, Q> {
-    /// Gives the turn to the queue after `last`, or after the final queue to the first.
+    /// Gives the turn to the queue after `last`, and wraps around to the first queue at the end.
     fn take_turn(&mut self) -> Option<OccupiedEntry<'_, K, Q>> {
         let after_last = self.last.as_ref().map_or(Bound::Unbounded, Bound::Excluded);
         let next = self.queues.range((after_last, Bound::Unbounded)).next();

@@ -23,7 +23,9 @@ const EVENT_BYTES: usize = 4 << 20;
 /// What has arrived for an object since a worker last read its inbox.
 #[derive(Default)]
 pub(crate) struct Inbox {
-    /// The object's JSON as it was first seen, if the object changed before its first pass.
+    /// The object's JSON as it was first seen, if the object changed before its first pass. It may
+    /// have the annotation with the handlers' progress, which a `kubectl replace` has removed
+    /// since.
     pub(crate) first: Option<StoredObject>,
     /// Watch events for `on::event` handlers, oldest first.
     pub(crate) events: VecDeque<(EventKind, StoredObject)>,

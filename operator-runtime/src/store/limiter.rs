@@ -20,8 +20,8 @@ use tokio::{sync::Notify, time::Instant};
 
 use super::{Priority, Queue, StoreEntry, fair::FairQueue};
 
-/// A dropped ticket leaves its place in the line behind. Those places are cleared out once the line
-/// is this many times as long as the number of waiting tickets.
+/// When a ticket is dropped, a dead pointer stays in `State::line`. The dead pointers are cleared
+/// out once the line is this many times as long as the number of waiting tickets.
 const PLACES_PER_WAITING_TICKET: usize = 4;
 
 /// The limits of one handler, and the objects that wait for them.
@@ -36,7 +36,7 @@ pub(crate) struct Limiter {
 #[derive(Default)]
 struct State {
     /// The tickets in the order of their turns. A ticket that is dropped, or that moves up to a
-    /// more urgent priority, leaves its old place behind.
+    /// more urgent priority, leaves a stale item in the line, which is skipped when its turn comes.
     line: FairQueue<Weak<Ticket>>,
     /// How many tickets are `Waiting`, `Busy` or `Missed`.
     waiting: usize,
@@ -71,7 +71,7 @@ enum Stage {
     /// The ticket is in the line, but the object is running another handler and could not use it.
     ///
     /// - To `Waiting`, without losing its place: the object asks for the ticket again.
-    /// - To `Missed`: its turn comes first.
+    /// - To `Missed`: its turn comes before the object has asked again.
     Busy(Priority),
 
     /// The turn went to the next ticket, because the object was running another handler.
@@ -90,7 +90,7 @@ enum Stage {
 }
 
 impl Limiter {
-    /// `None` if the handler has neither limit.
+    /// Makes the limiter of a handler. Returns `None` if the handler has neither limit.
     pub(crate) fn new(limits: Limits) -> Option<Arc<Self>> {
         if limits.concurrency.is_none() && limits.rate.is_none() {
             return None;
@@ -197,7 +197,8 @@ impl Ticket {
         })
     }
 
-    /// The ticket has reached the front of the line, and there is room.
+    /// Grants the ticket, which has reached the front of the line while there is room. A `Busy`
+    /// ticket misses its turn instead.
     fn take_turn(&self, state: &mut State) {
         let mut stage = self.stage.lock();
         match *stage {
@@ -268,7 +269,8 @@ impl Ticket {
 }
 
 impl Drop for Ticket {
-    /// This may run under an entry's lock, so it leaves waking the next object to `Limiter::run`.
+    /// Frees the ticket's room. Waking the next object takes an entry's lock, and this may already
+    /// run under such a lock. So the waking is left to `Limiter::run`.
     fn drop(&mut self) {
         let mut state = self.limiter.state.lock();
         match self.stage.get_mut() {

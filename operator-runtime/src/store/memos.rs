@@ -1,4 +1,5 @@
-//! The values of one object's `Memo`s.
+//! The values behind the `Memo` extractor, in which handlers keep data in memory from one call to
+//! the next. Each object has at most one value of each type, and its handlers share that value.
 
 use std::{any::TypeId, collections::HashMap};
 

@@ -189,7 +189,8 @@ impl EntryState {
 
     fn has_unwritten_outcome(&self) -> bool {
         let Some(tracked) = &self.current else { return false };
-        // A daemon that ends leaves its outcome in the inbox, and queues the entry as `Live`.
+        // A daemon that ends leaves its outcome in the inbox, and queues the entry as `Live`. So
+        // any `Live` entry with an inbox is assumed to have such an outcome.
         let may_be_in_inbox = self.queue_state == QueueState::Queued(Priority::Live)
             && tracked.visited
             && tracked.inbox.is_some();

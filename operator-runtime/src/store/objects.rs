@@ -129,7 +129,7 @@ impl Store {
     pub(crate) fn clear(&self) {
         let contents = std::mem::take(&mut *self.contents.lock());
         for entry in contents.entries.into_values() {
-            // Others may still point at the entry, so empty it.
+            // The queue or a task may still hold an `Arc` of the entry, so empty the entry too.
             *entry.lock() = EntryState::default();
         }
     }

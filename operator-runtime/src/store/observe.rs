@@ -40,15 +40,17 @@ impl Store {
     ) -> Option<Delta> {
         let Observation { key, uid, version, via, .. } = *observation;
         let contents = &mut *self.contents.lock();
-        // The watch may have reported a deletion since, and a late reply must not undo that.
+        // Ignore a reply if the watch is already past its version. The watch may have reported a
+        // deletion since, and the late reply would bring the object back.
         if matches!(via, Via::Reply { .. }) && contents.watch_has_passed(key, version) {
             return None;
         }
         let entry = contents.entry(self.resource, key);
         let mut state = entry.lock();
 
-        // The store has another UID under this name. Whichever of the two objects is older has been
-        // deleted.
+        // If the store has another UID under this name, the older of the two objects has been
+        // deleted. Ignore the new state if it is the older, and otherwise replace the stored
+        // object.
         let mut before = None;
         if let Some(other) = &state.current
             && *other.uid != *uid

@@ -9,7 +9,8 @@
 
 /// What the store knows about an object's existence. Every object starts as `Present`.
 ///
-/// Each variant lists the transitions that start from it. These three start from several variants:
+/// Each variant lists the transitions that start from it. These transitions start from several
+/// variants:
 ///
 /// - To `Gone`, from any state: the watch reports a deletion, a list lacks the object, or an object
 ///   with another UID takes the name. If the watch has a selector, the first two cases may lead to
@@ -34,7 +35,7 @@ pub(crate) enum Presence {
     /// begins with a get.
     ///
     /// - To `Present`: any state of the object is observed again.
-    /// - To `Gone`: the read finds it gone.
+    /// - To `Gone`: the get finds the object gone.
     /// - Out of the store: its work is finished, and the watch has passed its newest state.
     FilteredOut,
 

@@ -41,8 +41,8 @@ pub(crate) enum QueueState {
 /// The one queue of all resources.
 #[derive(Default)]
 pub(crate) struct Queue {
-    /// The `Queued` entries. An entry that moves up to a more urgent priority leaves its old place
-    /// behind, and `take` skips that place.
+    /// The `Queued` entries. An entry that moves up to a more urgent priority is pushed a second
+    /// time, and `take` skips the stale first item.
     waiting: Mutex<FairQueue<Arc<StoreEntry>>>,
     /// Tells one idle worker that `waiting` has grown.
     work: Notify,
@@ -156,7 +156,8 @@ impl Queue {
         }
     }
 
-    /// Queues each entry that has a `requeue_at`, so that a pass works that time out again.
+    /// Queues each entry that has a `requeue_at`, so that a pass works that time out again. This is
+    /// needed after the system's clock has jumped.
     pub(crate) fn wake_all_delayed(&self) {
         self.wake_due_entries(Time(u64::MAX));
     }

@@ -32,8 +32,8 @@ struct Referenced {
     /// What a read found; `None` if the object may have changed since. Every reader has been given
     /// this answer, or has been woken.
     known: Option<Found>,
-    /// The request that was begun since the object last changed. It is weak, so that the request
-    /// ends when no reader waits for it any more.
+    /// The get that a reader has begun since the object last changed, for other readers to share.
+    /// It is weak, so that the request ends when no reader waits for it any more.
     request: Option<WeakShared<BoxFuture<'static, Reply>>>,
     /// When the object was last reported as changed.
     changed: LocalSeq,
@@ -163,7 +163,7 @@ impl References {
 }
 
 impl Referenced {
-    /// Leaves out the readers whose object has left the store.
+    /// The readers, apart from those whose own object has left the store.
     fn live_readers(&self) -> Readers {
         let readers = self.readers.values();
         readers.filter_map(|(entry, handler)| Some((entry.upgrade()?, *handler))).collect()

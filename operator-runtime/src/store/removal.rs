@@ -148,8 +148,9 @@ impl Store {
         }
     }
 
-    /// The API server has stopped serving the resource. Every object in the scope takes `presence`,
-    /// which is `Suspended` or `NotFound`, until a list shows whether the object still exists.
+    /// Records that the API server has stopped serving the resource. Every object in the scope
+    /// takes `presence`, which is `Suspended` or `NotFound`, until a list shows whether the object
+    /// still exists.
     pub(crate) fn suspend(&self, presence: Presence) {
         for entry in self.entries(None) {
             if let Some(tracked) = &mut entry.lock().current
@@ -217,9 +218,9 @@ impl Store {
         !state.is_empty()
     }
 
-    /// Cleans up after a Lease is released or lost. Each object that is no longer ours loses its
-    /// worker state, and is dropped unless `is_needed(uid, parent)` is true, as for an object in a
-    /// cache.
+    /// Cleans up after a Lease is released or lost. Each object that this replica no longer handles
+    /// loses its worker state, and is dropped unless `is_needed(uid, parent)` is true, as for an
+    /// object in a cache.
     ///
     /// Returns the entries to queue: those where an object was waiting behind a dropped tombstone.
     pub(crate) fn release(

@@ -38,6 +38,7 @@ pub(crate) struct WorkerState {
     /// Some child may lack the label or the annotation that ties it to this object. The worker adds
     /// them before the next handler runs.
     pub(crate) must_claim_children: bool,
+    /// Boxed and made on first use, since most objects need none of it.
     pub(crate) handler_resources: Option<Box<HandlerResources>>,
 }
 
@@ -110,8 +111,8 @@ pub(crate) enum ChildChange {
     Terminating(u64),
     /// The child no longer exists. The number is a hash of its UID.
     Gone(u64),
-    /// There were too many changes to list, the wake for a change is being repeated, or a pod or a
-    /// claim of the child has changed.
+    /// There were too many changes to list, the wake for a change is being repeated, or the child
+    /// is a StatefulSet and one of its pods or PersistentVolumeClaims has changed.
     Unknown,
 }
 

@@ -115,8 +115,8 @@ impl TrackedObject {
         self.lease.as_ref().is_some_and(|lease| lease.is_held())
     }
 
-    /// Sets the Lease and drops all that workers remember, since another replica may handle the
-    /// object between two of our Leases.
+    /// Sets the Lease, and drops all that workers remember about the object. That memory could be
+    /// out of date, since another replica may handle the object while this replica lacks the Lease.
     pub(super) fn reset(&mut self, lease: Option<Arc<HeldLease>>) {
         self.lease = lease;
         self.visited = false;
@@ -126,8 +126,8 @@ impl TrackedObject {
         self.signals = None;
     }
 
-    /// Starts to handle the object under `lease`. Returns `false` if there is no such Lease, if it
-    /// has been lost, or if the object is handled under it already.
+    /// Starts to handle the object under `lease`. Returns `false`, and does nothing, if `lease` is
+    /// `None`, has been lost, or is the object's Lease already.
     pub(super) fn join(&mut self, lease: Option<&Arc<HeldLease>>, via: Via) -> bool {
         let Some(lease) = lease else { return false };
         if self.is_in(lease) || !lease.is_held() {
@@ -145,8 +145,8 @@ impl TrackedObject {
         self.learned_at = LocalSeq::now();
     }
 
-    /// A state of the object has arrived. If the object was missing, this makes it present again,
-    /// unless the state may date from before it went missing. Returns whether the object is back.
+    /// Makes a missing object present again because a state of it has arrived, unless that state
+    /// may date from before the object went missing. Returns whether the object is back.
     pub(super) fn reappear(&mut self, via: Via) -> bool {
         let is_back = match self.presence {
             Presence::FilteredOut => true,
@@ -219,6 +219,7 @@ impl TrackedObject {
         }
     }
 
+    /// Notes that the object is being deleted or is gone, and tells its running handler to stop.
     pub(super) fn note_deletion(&mut self) {
         self.is_deleted = true;
         self.interrupt();
