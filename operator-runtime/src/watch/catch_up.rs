@@ -46,7 +46,7 @@ impl Reflector<'_> {
 
     /// Whether the change is a reconciler's own write of a child, and could wake no other
     /// reconciler. Such a change needs no note. A reconciler is never woken by its own write.
-    /// Otherwise one that writes a timestamp would run for ever.
+    /// Otherwise a reconciler that writes a timestamp would run for ever.
     fn concerns_only_its_author(&self, delta: &Delta) -> bool {
         // The store knew this state from the reply to a write, so the watch brought no news.
         let is_own_write = !delta.needs_pass && delta.after.is_some();
@@ -63,8 +63,8 @@ impl Reflector<'_> {
         })
     }
 
-    /// This watch's cache and indexes now have the object at `key` as of `version`. Wakes again the
-    /// handlers that may have read an older state.
+    /// Wakes again the handlers that may have read an older state of the object at `key`. Call this
+    /// once this watch's cache and indexes have that object as of `version`.
     pub(super) fn repeat_early_wakes(&self, key: &str, version: Version) {
         let Self { env, registry, cluster, resource, .. } = *self;
         let wakers = &self.functions().watches_that_may_lead;

@@ -38,6 +38,8 @@ impl Reflector<'_> {
         }
     }
 
+    /// Replaces the object's pairs in one index. If the function fails, the object is taken out of
+    /// the index, with a warning.
     async fn index_object(
         &self,
         indexer: &Function,
@@ -66,7 +68,8 @@ impl Reflector<'_> {
         }
     }
 
-    /// Returns `None` if the object does not match the function's filters.
+    /// Calls the index function, and returns its pairs, or why it failed. Returns `Ok(None)` if the
+    /// object does not match the function's filters.
     async fn call_indexer(
         &self,
         indexer: &Function,

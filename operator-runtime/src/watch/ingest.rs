@@ -119,7 +119,7 @@ impl Reflector<'_> {
     /// the event then need not be parsed again.
     fn stored_child_meta(&self, key: &str, uid: &str, version: Version) -> Option<ChildMeta> {
         // If the kind has handlers, the stored version may be the reply to a worker's write. A
-        // worker does not update what the store knows about the object's parent.
+        // worker does not update the stored `ChildMeta`, which may then be older than that version.
         if !self.resource.is_child_kind() || self.resource.is_handled() {
             return None;
         }
@@ -213,8 +213,9 @@ impl Reflector<'_> {
         Ok(is_same_child)
     }
 
-    /// The stored object, if its disappearance from the watch is suspect: the watch has a selector,
-    /// the object is a child, its parent still exists, and no deletion of the child is known.
+    /// Returns the stored object if it may have left the watch only because it lost its label. That
+    /// is so if the watch has a selector, the object is a child, its parent still exists, and no
+    /// deletion of the child is known.
     fn child_that_should_exist(&self, entry: &StoreEntry) -> Option<Object> {
         let stored = entry.present()?;
         if !self.resource.is_filtered() {

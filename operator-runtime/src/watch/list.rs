@@ -97,7 +97,7 @@ impl Reflector<'_> {
 
     /// Fails if the server's `resourceVersion` is behind our position, as after an etcd restore.
     /// The server accepts a watch from such a position and sends nothing, so only a list reveals
-    /// it.
+    /// the problem.
     pub(super) async fn check_position(&mut self) -> Result<(), Failure> {
         let body = self.shortest_list().await?;
         let page = Page::parse(&body).ok_or_else(garbled)?;

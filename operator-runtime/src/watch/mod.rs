@@ -100,8 +100,9 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
 
 /// Records that discovery does not name the resource, for the reason `why`.
 ///
-/// If its CRD is not installed, the resource looks empty, and the handlers that read it go on. Unless
-/// the resource is optional, their reads keep `Children::sync` from pruning.
+/// If its CRD is not installed, the resource looks empty, and the handlers that read it go on. But
+/// unless the resource is optional, `Children::sync` deletes no children in a call that has read
+/// it, since the CRD and its objects may only be late.
 ///
 /// If the resource is served in another version, it has objects that we cannot see. Those handlers
 /// then wait, since a handler that found the cache empty would have `Children::sync` delete its
@@ -139,8 +140,9 @@ async fn on_missing(
     Ok(())
 }
 
-/// The failures in a row of a task that has no single moment of success, since it runs for as long
-/// as all is well.
+/// Counts the failures in a row of `supervise`, for its back-off. That loop never returns with a
+/// success that could reset the count. So the count is reset after `RECOVERED_AFTER` without a
+/// failure.
 #[derive(Default)]
 struct RecentFailures {
     count: u32,

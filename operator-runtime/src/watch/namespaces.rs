@@ -85,6 +85,7 @@ pub(super) async fn follow(
             never = &mut waking => match never {},
         }
     };
+    // All reflectors end here, so `/readyz` goes back to one line for the whole resource.
     health.merge(running.into_values().map(|reflector| reflector.health));
     ended
 }

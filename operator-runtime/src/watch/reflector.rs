@@ -83,11 +83,11 @@ pub(super) struct Reflector<'a> {
     pub(super) cluster: &'a Cluster,
     pub(super) resource: &'a Resource,
     pub(super) shared: &'a Shared,
-    /// `None` for all namespaces, or for a cluster-scoped resource.
+    /// The namespace to watch; `None` for all namespaces, or for a cluster-scoped resource.
     pub(super) namespace: Option<String>,
     /// The `resourceVersion` at which the watch resumes. `None` forces a list.
     pub(super) position: Option<String>,
-    /// `None` until the first list is complete.
+    /// The latest complete list; `None` until the first list is complete.
     pub(super) last_list: Option<CompleteList>,
 }
 
@@ -166,7 +166,8 @@ impl<'a> Reflector<'a> {
             }
             if failure.policy() == Policy::Relist {
                 tracing::debug!("listing {} again: {failure}", self.resource.id);
-                // One 410 Gone is routine, so it is not reported and needs no back-off.
+                // One 410 Gone is routine, so it is not reported and needs no back-off. It is
+                // counted, so that a second in a row does back off.
                 if failures == 0 {
                     failures = 1;
                     continue;
@@ -187,7 +188,8 @@ impl<'a> Reflector<'a> {
             Cause::Rbac => {
                 self.last_list.is_some_and(|list| list.ended + POLL_WITHOUT_WATCH <= clock::now())
             }
-            // The server may come back with a restored etcd, which a watch would never notice.
+            // One failure is usually a cut connection, and the watch resumes. After a longer outage
+            // the server may come back with a restored etcd, which a watch would never notice.
             Cause::Unavailable => earlier_failures > 0,
             _ => false,
         }

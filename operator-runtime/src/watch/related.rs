@@ -50,8 +50,8 @@ pub(super) fn wake(
     which: Followers,
 ) {
     let followers = &registry.by_resource[resource.index].followers;
-    let is_of_members = resource.view == View::Members;
-    if followers.is_empty() && !resource.is_child_kind() && !is_of_members {
+    let watches_members = resource.view == View::Members;
+    if followers.is_empty() && !resource.is_child_kind() && !watches_members {
         return;
     }
     // A creation or a deletion has one state, and any other change has two.
@@ -64,7 +64,8 @@ pub(super) fn wake(
         && !resource.selection.metadata_only
         && is_only_bookkeeping(before, after)
     {
-        // A parent's handler may have set the child's finalizers, so the parent must see them.
+        // Finalizers count as bookkeeping. But a parent's handler may manage its child's
+        // finalizers, so a change of those still wakes the parent.
         if resource.is_child_kind() && !have_same_other_finalizers(&env.cluster, before, after) {
             wake_parents(&env.cluster, resource, &states, delta, which);
         }
@@ -74,7 +75,7 @@ pub(super) fn wake(
     if resource.is_child_kind() {
         wake_parents(&env.cluster, resource, &states, delta, which);
     }
-    if is_of_members && let Some(member) = states.last() {
+    if watches_members && let Some(member) = states.last() {
         wake_parent_of_member(&env.cluster, resource, member, delta);
     }
     for follower in followers {
@@ -163,7 +164,8 @@ fn wake_parents(
     }
 }
 
-/// A pod or a claim wakes the parent of the StatefulSet that its label names.
+/// Wakes the parent of the StatefulSet that `member` belongs to. A *member* is a pod or a
+/// PersistentVolumeClaim that the `Members` extractor has labelled with its StatefulSet's name.
 fn wake_parent_of_member(cluster: &Cluster, kind: &Resource, member: &Object, delta: &Delta) {
     if let Some(set_name) = member.label(&cluster.name.member_label())
         && let Some(sets) = cluster.resource(&ResourceId::of::<StatefulSet>())
@@ -171,11 +173,16 @@ fn wake_parent_of_member(cluster: &Cluster, kind: &Resource, member: &Object, de
         && let Some(set) = entry.present()
         && let Some(parent) = cluster.parent_of(sets, &Object::shared(&set.json.text()))
     {
-        // The handler has to hear of its own deletion of a pod too.
-        wake_parent(cluster, &parent, ChildChange::Unknown, kind.related(&delta.entry.key), false);
+        // A handler is not woken by its own change of a child, but must be woken when a pod that it
+        // has deleted goes. So the change is given as `Unknown`, which has no author.
+        let change = ChildChange::Unknown;
+        let must_claim = false;
+        wake_parent(cluster, &parent, change, kind.related(&delta.entry.key), must_claim);
     }
 }
 
+/// Puts a child's change into the parent's inbox, and queues the parent. With `must_claim`, the
+/// parent's worker also labels and annotates its children again.
 fn wake_parent(
     cluster: &Cluster,
     parent: &Arc<StoreEntry>,
@@ -196,7 +203,8 @@ fn wake_parent(
 }
 
 /// Whether `parent` must label and annotate a child as its own again. That is so if the child has
-/// lost its label, or names another UID as its parent's, as after a restore from a backup.
+/// lost its label, or if the child names a parent UID that `parent` does not have, as after a
+/// restore from a backup.
 fn must_claim(parent: &StoreEntry, link: &ParentLink) -> bool {
     !link.is_labelled || parent.lock().tracked(&link.uid).is_none()
 }

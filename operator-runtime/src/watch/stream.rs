@@ -57,6 +57,8 @@ impl Reflector<'_> {
                 *failures = 0;
                 health.working();
             }
+            // A working watch is dead if it is silent past its expected end. Before the watch
+            // counts as working, the deadline only wakes this loop to mark it as working.
             let deadline = if is_working {
                 expected_end.max(Instant::now()) + TOLERANCE
             } else {
