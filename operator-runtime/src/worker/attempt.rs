@@ -1,7 +1,8 @@
 //! One attempt of a handler: calls the user's function, and turns what it did into an [`Outcome`].
 //!
 //! An outcome has the handler's error, if any, and the patches that its result and its `Edit` ask
-//! for. Nothing is written here, and nothing here needs a pass, so daemons use it too.
+//! for. This file only builds the outcome, and a worker writes the patches later. `call.rs` uses it
+//! for ordinary handlers, and `daemon.rs` for daemons.
 
 use std::time::Duration;
 
@@ -29,7 +30,8 @@ use crate::{
 /// The time limit of an `on_failure` whose handler has no `timeout`.
 const ON_FAILURE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Calls the handler and, if this is its last failure, its `on_failure`.
+/// Calls the handler, and returns what it did. If the handler fails and will not be retried, this
+/// also calls the function in its `on_failure` option.
 pub(super) async fn attempt(
     cluster: &Cluster,
     resource: &Resource,
@@ -46,6 +48,8 @@ pub(super) async fn attempt(
     // A run with the cause `Finally` calls the function in the handler's `finally` option.
     let finally = if run.cause == Cause::Finally { options.finally.as_ref() } else { None };
     let callable = finally.unwrap_or(&registration.call);
+    // A *misuse* is bad input to an SDK method that cannot return an error. It fails the call even
+    // if the handler returns `Ok`. The value that the handler returned is then put here.
     let mut despite_misuse = None;
     let returned = invoke_keeping_result(callable, context, &mut despite_misuse)
         .instrument(span.clone())
@@ -74,8 +78,9 @@ pub(super) async fn attempt(
             }
         }
         Err(mut fault) => {
-            // A create handler may have made something, and returned its id. A result whose omissions
-            // count is not used, since it may rest on the bad input.
+            // Despite a misuse, a create handler may have made something and returned its ID, so
+            // its result is stored. A reconciler's or a timer's result is not: the bad input may
+            // have made it incomplete, and each field that it lacks would be removed.
             if let Some(returned) = despite_misuse
                 && !function.owns_its_result()
                 && let Ok(result) = status_patches(returned, function)
@@ -108,14 +113,16 @@ pub(super) async fn attempt(
     outcome
 }
 
-/// Whether a drain has begun, or the object's namespace has left the scope. A `finally` is meant to
-/// run after the namespace has left, so that is no reason for it to stop.
+/// Whether the handler was told to stop because this replica is giving up its Lease, or because the
+/// operator no longer works in the object's namespace. The second reason does not apply to a
+/// `finally` function, which is meant to run in that case.
 fn was_told_to_stop(cluster: &Cluster, scope: &ObjectScope, run: &Run) -> bool {
     scope.lease.stopping.is_cancelled()
         || (run.cause != Cause::Finally && !cluster.is_in_scope(scope.entry.namespace()))
 }
 
-/// The failed call's context, with its error and with a time limit of its own.
+/// The context for calling `on_failure`: a copy of the failed call's context, with the error as
+/// `last_error` and with a new time limit.
 fn on_failure_context(resource: &Resource, failed: &Context, fault: &Fault) -> Context {
     let mut call = Call::clone(&failed.call);
     // A misuse by the handler must not also fail its `on_failure`.
@@ -138,7 +145,8 @@ fn status_patches(returned: Returned, function: &Function) -> Result<Vec<StatusP
         result = patch::under(key, result);
         variants = variants.into_iter().map(|variant| variant.under(key)).collect();
     }
-    // A reconciler that returns `None` for its whole status omits each field that it had set.
+    // A reconciler that returns `None` for its whole status is treated as returning `{}`, which
+    // removes each status field that the reconciler had set before.
     if result.is_null() && !returned.is_unit && function.owns_its_result() {
         result = Value::Object(Map::new());
     }

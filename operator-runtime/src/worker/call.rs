@@ -1,8 +1,9 @@
 //! The worker's side of running a handler.
 //!
 //! Before the call, the worker gathers what the handler's extractors need into a [`Call`] and an
-//! [`ObjectScope`]. It allocates only what that handler has declared. After the call, it gives the
-//! outcome to the planner. `attempt.rs` makes the call itself.
+//! [`ObjectScope`]. It allocates only what that handler's parameters need. After the call, the
+//! worker gives the outcome to the planner, which decides the next step. `attempt.rs` makes the
+//! call itself.
 
 use std::sync::Arc;
 
@@ -24,7 +25,8 @@ use crate::{
     store::{Dependencies, Presence},
 };
 
-/// A handler that has this many checkpoints unanswered waits before it can send another.
+/// A *checkpoint* is a running handler's request to have something stored (see `checkpoint.rs`). A
+/// handler with this many requests queued waits before it can send another.
 const PENDING_CHECKPOINTS: usize = 16;
 
 impl Pass<'_> {
@@ -47,7 +49,8 @@ impl Pass<'_> {
         }
         let (mut call, mut scope) = self.call(run, seen.clone(), decoded);
         scope.is_partial = matcher.is_partial();
-        // A handler that starts for a leaving object is cleaning up, and is not told to stop.
+        // If the object is already deleted or out of scope, the handler is there to clean up. Its
+        // `Stop` must not be set, so none is registered.
         let is_interruptible = needs.stop && self.lifecycle() == Lifecycle::Live;
         if is_interruptible {
             call.stop = self.register_stop();
@@ -74,7 +77,8 @@ impl Pass<'_> {
         self.tell_planner(Event::Finished { run: &context.call.run, seen: &seen, outcome });
     }
 
-    /// Makes the call. Meanwhile the worker does what `during.rs` describes.
+    /// Calls the handler and waits for its outcome. Meanwhile the worker stores the handler's
+    /// checkpoints, looks after the object's daemons, and may cancel the call: see `during.rs`.
     pub(super) async fn attend(&mut self, mut call: Call) -> (Context, Outcome) {
         let cluster = self.cluster;
         let resource = self.resource;
@@ -99,8 +103,8 @@ impl Pass<'_> {
         (context, outcome)
     }
 
-    /// Prepares a call on `object`, whose decoded form is `decoded`. The caller completes the scope
-    /// and puts it into the call.
+    /// Prepares a call on `object`, whose decoded form is `decoded`. The caller fills in the rest
+    /// of the `ObjectScope`, and then sets it as the call's `scope`.
     pub(super) fn call(
         &mut self,
         run: Run,
@@ -144,8 +148,9 @@ impl Pass<'_> {
         (Call { key, run, ..call }, scope)
     }
 
-    /// A `Stop` for the handler that is about to run. It is set when a drain begins, and the store
-    /// sets it when the object is deleted or leaves the scope.
+    /// Makes the `Stop` token for the handler that is about to run. The token is cancelled when
+    /// this replica begins to give up the Lease. It is also put into the store, which cancels it
+    /// when the object is deleted or its namespace leaves the operator's scope.
     fn register_stop(&self) -> CancellationToken {
         let stop = self.lease.stopping.child_token();
         self.entry.with_tracked(&self.uid, |tracked| {
@@ -166,8 +171,8 @@ impl Pass<'_> {
         });
     }
 
-    /// Starts an empty list of what `handler` reads through `Refs`. The list of its last run goes
-    /// to the call, and is dropped with the call.
+    /// Starts an empty list of what `handler` reads through `Refs`. The previous run's list is kept
+    /// until the new call ends, so that reading the same objects again needs no request.
     fn renew_dependencies(&mut self, handler: HandlerIndex) -> RunDependencies {
         let by_handler = &mut self.worker_state.subscriptions().dependencies;
         let position = by_handler.iter().position(|(reader, _)| *reader == handler);
@@ -181,8 +186,8 @@ impl Pass<'_> {
         RunDependencies { current, _previous: previous }
     }
 
-    /// Stops following what a handler has read, if no change of it would run that handler again. A
-    /// create handler that has succeeded is an example.
+    /// Drops the `Refs` dependencies of each handler that can no longer be woken. For example, a
+    /// create handler that has succeeded does not run again when a Secret that it read changes.
     pub(super) fn drop_needless_dependencies(&mut self) {
         let Some(subscriptions) = self.worker_state.existing_subscriptions() else { return };
         let mut by_handler = std::mem::take(&mut subscriptions.dependencies);
@@ -193,12 +198,14 @@ impl Pass<'_> {
     /// The secret values that the object's earlier calls have seen, with those of `object` added.
     ///
     /// A handler with a `Memo` or `Live` may quote a password that has since been changed, and that
-    /// password must be scrubbed too. Any other handler sees only present values, and gets `None`.
+    /// password must be scrubbed too. Returns `None` if the handler can see no values but those in
+    /// `object`.
     fn earlier_secrets(&mut self, object: &Object, needs: &Needs) -> Option<Arc<Mutex<Scrubber>>> {
         let secrecy = &self.resource.rules.secrecy;
         let follows_own_secrets =
             !secrecy.is_empty() && needs.bound_to_object.contains(&ObjectExtractor::Live);
-        // A result that is not stored yet may have a value in a `sensitive` field too.
+        // Handlers see the object with earlier results laid over it, even if the server has not
+        // stored those results yet. Such a result may have a value in a `sensitive` field too.
         let overlaid =
             if secrecy.is_empty() { None } else { self.planner(|planner| planner.overlaid()) };
         if !needs.memo && !follows_own_secrets && overlaid.is_none() {

@@ -1,7 +1,9 @@
 //! Stores what a running handler or daemon waits for before it goes on.
 //!
-//! Such a *checkpoint* is a finished step, a note of where the handler will make children, or the
-//! edits so far for `Edit::commit`. If it cannot be stored, the handler gets the error.
+//! Such a *checkpoint* is the result of one of the handler's `Steps`, a note about its children, or
+//! its edits so far for `Edit::commit`. The first two go into the *record*, the annotation with the
+//! handlers' progress. The handler sends a request over a channel, and the worker has the planner
+//! work out the writes. If they fail, the handler gets the error.
 
 use anyhow::{Result, anyhow, bail, ensure};
 use operator_core::{
@@ -21,6 +23,7 @@ use crate::{
 const TRIES: usize = 12;
 
 impl Pass<'_> {
+    /// Stores the checkpoint that the running handler has asked for, and sends it the result.
     pub(super) async fn answer(&mut self, call: &Call, (checkpoint, reply): CheckpointRequest) {
         let stored = match checkpoint {
             Checkpoint::Children(change) => {
@@ -29,7 +32,7 @@ impl Pass<'_> {
             }
             Checkpoint::Step(id, result) => self.store_step(call, &id, result).await,
             Checkpoint::Commit => {
-                self.hand_over(call, call.take_edits());
+                self.queue_edits(call, call.take_edits());
                 self.commit(call.run.handler).await
             }
         };
@@ -39,7 +42,8 @@ impl Pass<'_> {
 
     /// Answers the daemons that wait for a checkpoint.
     pub(super) async fn serve_daemons(&mut self) {
-        // A request stays in the list until it is answered, since this can be cancelled.
+        // This future is dropped if a running handler ends meanwhile. So a request is removed from
+        // the list only after its write, or else the request would be lost.
         while let Some(checkpoint) = self.last_checkpoint_of_a_daemon() {
             let stored = match checkpoint {
                 DaemonCheckpoint::Children(change) => {
@@ -60,7 +64,8 @@ impl Pass<'_> {
         Some(checkpoint.clone())
     }
 
-    /// What the handler has put into its `Edit` so far is written with the step, and before it.
+    /// Stores the result of the finished step `id` in the record. What the handler has put into its
+    /// `Edit` so far is written first.
     async fn store_step(&mut self, call: &Call, id: &str, result: Value) -> Result<()> {
         let handler = call.run.handler;
         self.planner(|planner| planner.check_step(handler, id, &result))
@@ -68,20 +73,23 @@ impl Pass<'_> {
         self.tell_planner(Event::StepFinished { handler, id, result });
         let edits = call.take_edits();
         if !edits.is_empty() {
-            self.hand_over(call, edits);
-            // An edit that the server rejects has had its warning, and the step is stored without it.
+            self.queue_edits(call, edits);
+            // An edit that the server rejects causes a warning and no error here, so the step is
+            // still stored.
             self.store_edits(handler).await?;
         }
         self.store_record().await
     }
 
-    fn hand_over(&mut self, call: &Call, edits: Vec<Patch>) {
+    /// Gives the handler's edits to the planner, which queues them to be written.
+    fn queue_edits(&mut self, call: &Call, edits: Vec<Patch>) {
         let generation = call.scope.as_ref().and_then(|scope| scope.object.generation());
         let changes = call.changes(edits);
         self.tell_planner(Event::Edited { handler: call.run.handler, changes, generation });
     }
 
-    /// Succeeds only if the object has all of the handler's edits.
+    /// Writes the handler's queued edits, for `Edit::commit`. Succeeds only if the object on the
+    /// server then has all of those edits.
     async fn commit(&mut self, handler: HandlerIndex) -> Result<()> {
         self.read_before_commit(handler).await?;
         self.store_edits(handler).await?;
@@ -100,8 +108,11 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// An edit that would change nothing is not sent, so no conflict shows that our state is out of
-    /// date. Somebody may have removed the very value that the handler commits, since the call began.
+    /// Reads the object from the server, if the handler has edits to commit.
+    ///
+    /// Say the handler commits a value that our copy of the object already has, but somebody has
+    /// just removed that value on the server. Without this read, the edit would seem to change
+    /// nothing and would not be sent, and the commit would wrongly succeed.
     async fn read_before_commit(&mut self, handler: HandlerIndex) -> Result<()> {
         let has_edits = self.planner(|planner| planner.has_queued_changes_of(handler));
         // The command `plan` writes in memory, and the server's state would undo those writes.
@@ -114,12 +125,14 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Writes until none of the handler's changes are queued: each is stored, shelved or dropped.
+    /// Writes until none of the handler's changes are queued: each has been stored, dropped, or set
+    /// aside because the server pruned or rejected it.
     async fn store_edits(&mut self, handler: HandlerIndex) -> Result<()> {
         let mut last_failure = None;
         for _ in 0..TRIES {
             let mut matcher = self.matcher();
-            let write = self.planner(|planner| planner.flush(&mut matcher, false));
+            let is_slow = false;
+            let write = self.planner(|planner| planner.flush(&mut matcher, is_slow));
             drop(matcher);
             if !self.planner(|planner| planner.has_queued_changes_of(handler)) {
                 return Ok(());
@@ -151,7 +164,9 @@ impl Pass<'_> {
         bail!("the object keeps changing")
     }
 
-    /// Reads the object again after a conflict. Fails if that is no way to get the write stored.
+    /// Reads the object again after a failed write, such as a conflict, so that the caller can
+    /// retry. Returns the write's error if the planner asks for no read, if the read fails, or if
+    /// the object can no longer be written.
     async fn recover_from(&mut self, WriteError { failure, reread_at }: WriteError) -> Result<()> {
         if reread_at.is_none() {
             return Err(failure.into());

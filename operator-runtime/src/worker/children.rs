@@ -1,5 +1,11 @@
-//! What a pass does for an object's children: it has them marked before any handler runs, and it
-//! writes what handlers ask to have in the record about them.
+//! What a worker does for an object's *children*, which are the objects that its handlers make.
+//!
+//! Before any handler runs, the worker *claims* the children that lack the operator's label or
+//! annotation, such as those restored from a backup: it adds both. The worker also keeps the part
+//! about children in the object's *record*, the annotation with the handlers' progress.
+//!
+//! The *sweep* is a built-in handler. When the object is deleted, the sweep deletes the children
+//! that have no owner reference, such as those in other namespaces.
 
 use std::sync::Arc;
 
@@ -20,21 +26,23 @@ use crate::{
     handler::{Call, ObjectScope},
 };
 
-/// Marking is retried after the wait for this many failures, which is about two seconds.
-const RETRY_STEP: u32 = 4;
+/// The wait before a failed claim is retried does not grow. It is always the connection back-off
+/// for this many failures in a row, which is about two seconds.
+const FAILURES_FOR_BACKOFF: u32 = 4;
 
 impl<'a> Pass<'a> {
-    /// Gives marks to the children that lack them, so that `list` shows them and the watch sees
+    /// Labels and annotates the children that need it, so that `Children::list` and the watch show
     /// them. The error is the time at which to retry.
     pub(super) async fn claim_children(&mut self) -> Result<(), Time> {
-        // Exactly the resources whose handlers have `Children` have a sweep.
+        // A resource has a sweep only if some handler takes `Children`. Without a sweep, there is
+        // nothing to claim.
         let mut handlers = self.resource.rules.indexed();
         let sweep = handlers.find(|(_, handler)| matches!(handler.kind, HandlerKind::Sweep));
         let Some((sweep, _)) = sweep else { return Ok(()) };
         if !self.planner(|planner| planner.may_touch_children()) {
             return Ok(());
         }
-        self.record_namespaces_of_format_1();
+        self.backfill_child_namespaces();
         let claimed = if self.lifecycle().is_deleted() || self.is_draining() {
             Ok(())
         } else {
@@ -45,21 +53,23 @@ impl<'a> Pass<'a> {
             return Ok(());
         };
 
-        // To wait for a refusal to end could stop the handlers for good.
-        let retries = claim::will_pass(&error);
-        self.worker_state.must_claim_children = retries;
-        let sequel = if retries { "retrying" } else { "going on without that" };
+        // No handler runs while the claim is being retried. So only a passing error, such as a
+        // conflict or an outage, is retried. A 403, say, would block the handlers for ever.
+        let will_retry = claim::will_pass(&error);
+        self.worker_state.must_claim_children = will_retry;
+        let sequel = if will_retry { "retrying" } else { "going on without that" };
         let notice = Notice::new(Reason::ChildNotMarked, None, format!("{error:#}; {sequel}"));
         report::publish(self.cluster, self.resource, &self.object, notice);
-        if retries {
-            Err(clock::now() + Backoff::CONNECTION.delay(RETRY_STEP, self.object.uid()))
+        if will_retry {
+            Err(clock::now() + Backoff::CONNECTION.delay(FAILURES_FOR_BACKOFF, self.object.uid()))
         } else {
             Ok(())
         }
     }
 
-    /// A record from before the member `childNamespaces` gets those of the children that exist.
-    fn record_namespaces_of_format_1(&mut self) {
+    /// Adds `childNamespaces` to a record that an older release wrote without that field. The
+    /// namespaces are taken from the children that are in the store.
+    fn backfill_child_namespaces(&mut self) {
         if !self.planner(|planner| planner.lacks_child_namespaces()) {
             return;
         }
@@ -70,7 +80,8 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Marking needs a call's context, so it borrows that of the sweep.
+    /// Claims the children of every kind. The code that writes children needs a handler's
+    /// `Context`, so this builds a context for the sweep, without calling the sweep.
     async fn claim_as(&mut self, sweep: HandlerIndex) -> anyhow::Result<()> {
         let run = Run::unplanned(sweep, Cause::Resume, clock::now(), None);
         let (call, scope) = self.call(run, self.object.clone(), Erased::new(Arc::new(())));
@@ -90,7 +101,8 @@ impl<'a> Pass<'a> {
         let mut kinds = Vec::new();
         for index in &self.resource.child_kinds {
             let id = &self.cluster.resources[*index].id;
-            // An object that no maker of the kind selects may belong to another installation.
+            // Children are restored or adopted only if a handler that makes this kind selects the
+            // parent. Otherwise the parent may belong to another installation of the operator.
             let takes_new =
                 functions.makers_of(id).any(|maker| maker.handler.filter.selects(&self.object));
             let pruner = functions.pruner_of_adopted(id);
@@ -99,8 +111,10 @@ impl<'a> Pass<'a> {
         kinds
     }
 
+    /// Tells the planner to change what the record says about children. This writes nothing.
     pub(super) fn change_child_record(&mut self, mut change: ChildRecordChange) {
-        // Since the handler found a namespace empty, a daemon may have begun a child there.
+        // The handler found no children in these namespaces, but a daemon may have begun to create
+        // a child in one of them since. Such a namespace must stay in the record.
         if let ChildRecordChange::RemoveNamespaces(empty) = &mut change {
             let parent_state = self.worker_state.resources().parent_state.clone();
             empty.retain(|name| !parent_state.lock().may_be_writing_in(name));
@@ -110,7 +124,8 @@ impl<'a> Pass<'a> {
         self.tell_planner(Event::ChildRecordChanged(change));
     }
 
-    /// Lets running handlers see what the record now says.
+    /// Copies what the record now says about children into `ParentState`, where running handlers
+    /// read it.
     pub(super) fn share_child_record(&mut self) {
         let record = self.planner(|planner| planner.child_record());
         self.worker_state.resources().parent_state.lock().record = record;

@@ -1,7 +1,8 @@
 //! Starts and stops daemons: handlers that run for as long as their object exists.
 //!
 //! A daemon is a task of its own, and occupies no worker. It never writes its object. It puts its
-//! edits and its outcome into the object's inbox and queues the object, and a pass writes them.
+//! edits and its outcome into the object's inbox and queues the object, and the next worker that
+//! takes the object writes them.
 
 use std::sync::Arc;
 
@@ -22,6 +23,7 @@ use crate::{
 };
 
 impl Pass<'_> {
+    /// Spawns the daemon's task, and keeps its `Stop` for `stop_daemon`.
     pub(super) fn start_daemon(&mut self, run: Run, matcher: &mut ObjectMatcher<'_>) {
         let seen = self.object.clone();
         if self.predicts_without_calling(&run, &seen) {
@@ -33,8 +35,9 @@ impl Pass<'_> {
         let stop = self.lease.stopping.child_token();
         self.worker_state.resources().daemons.push((index, stop.clone()));
 
-        // The sink needs the call's secrets, and those are made from the call's scope. So the call
-        // first gets a scope without the sink.
+        // The sink behind the daemon's `Edit` scrubs secret values, which `call.secrets()` reads
+        // from the call's scope. But the sink is itself part of the scope. So the call first gets a
+        // copy of the scope without the sink.
         let (mut call, mut scope) = self.call(run, seen.clone(), decoded);
         scope.is_partial = matcher.is_partial();
         call.scope = Some(scope.clone());
@@ -59,7 +62,8 @@ impl Pass<'_> {
         }
     }
 
-    /// What is behind a daemon's `Edit`: each patch goes into the inbox at once.
+    /// Makes the sink behind a daemon's `Edit`. It puts each patch into the object's inbox at once,
+    /// and queues the object.
     fn sink_to_inbox(&self, daemon: HandlerIndex, secrets: Arc<Secrets>) -> PatchSink {
         let cluster = self.cluster.clone();
         let entry = self.entry.clone();
@@ -74,7 +78,8 @@ impl Pass<'_> {
                 tracked.inbox().push_daemon_edit(daemon, patch);
                 tracked.signal();
             });
-            // Routine edits must not delay real changes. In a drain, they must be written soon.
+            // A daemon may edit often, and must not delay the objects that have changed. But once
+            // this replica is giving up the Lease, little time is left to write the edits.
             let priority =
                 if lease.stopping.is_cancelled() { Priority::Live } else { Priority::Timed };
             cluster.queue.wake(&entry, priority);

@@ -3,13 +3,15 @@
 //! A handler may run for minutes, and no other worker can touch its object in that time. These
 //! things cannot wait that long:
 //!
-//! - The handler's checkpoints, which `checkpoint.rs` stores.
-//! - The object's daemons, whose edits must be written, and which may have to stop.
-//! - A failed write of an earlier handler's outcome is retried, or a crash would run that handler again.
-//! - kstatus must come to say that work has begun.
-//! - A slow delete handler is *announced*: it is noted in the record, so that another process that
-//!   shares the finalizer goes on waiting for it.
-//! - A call that hangs must hold up neither other objects, nor the deletion of its own object.
+//! - Storing what the handler waits for, such as an `Edit::commit`. See `checkpoint.rs`.
+//! - Writing the edits of the object's daemons, and stopping the daemons that must stop.
+//! - Retrying a failed write of an earlier handler's outcome. Until that write succeeds, a crash
+//!   would make the earlier handler run again.
+//! - Writing the kstatus conditions that say that work has begun, if the resource has them.
+//! - *Announcing* a slow delete handler: noting it in the operator's annotation on the object, so
+//!   that another process that shares the finalizer goes on waiting for the handler.
+//! - Dealing with a call that hangs. The worker has the pool replace it (see `pool.rs`), so that
+//!   other objects are handled. If the object is deleted, the call is cancelled in the end.
 
 use std::time::Duration;
 
@@ -32,7 +34,8 @@ use crate::{
     store::Presence,
 };
 
-/// A call that ends sooner is not worth a write which says that work has begun.
+/// A call counts as slow after this long. Only a slow call is worth a write of the conditions that
+/// say that work has begun. A failed write also waits this long before its retry is considered.
 const SLOW: Duration = Duration::from_secs(1);
 /// How long a call with no `timeout` may go on after its object was deleted.
 const LONGEST_AFTER_DELETION: Duration = Duration::from_secs(600);
@@ -46,16 +49,21 @@ impl Pass<'_> {
     /// If it returns, the call is to be cancelled with that outcome.
     pub(super) async fn serve(&mut self, call: &Call, mut checkpoints: Checkpoints) -> Outcome {
         let began = clock::now();
-        // Most calls end at once and ask for nothing, so the rest is not even allocated for them.
+        // Most calls end within `SLOW`. Until then, unless the object has daemons, only checkpoints
+        // are served, and the large future of `serve_slow_call` is not allocated.
         while !self.worker_state.memory.has_daemons() {
             tokio::select! {
-                Some(request) = next_request(&mut checkpoints) => Box::pin(self.answer(call, request)).await,
+                Some(request) = next_request(&mut checkpoints) => {
+                    Box::pin(self.answer(call, request)).await;
+                }
                 () = clock::sleep_until(Some(began + SLOW)) => break,
             }
         }
         Box::pin(self.serve_slow_call(call, checkpoints, began)).await
     }
 
+    /// The loop of `serve` for a call that is slow, or whose object has daemons. Each `*_at`
+    /// variable is the time at which one job is next due, or `None` if that job is not needed.
     async fn serve_slow_call(
         &mut self,
         call: &Call,
@@ -88,8 +96,14 @@ impl Pass<'_> {
                     retry_at = self.retry_by(retry_at, clock::now() + SLOW);
                 }
                 () = clock::sleep_until(retry_at) => retry_at = self.retry_write().await,
-                () = clock::sleep_until(write_at) => write_at = self.write_during_call(write_at, is_slow).await,
-                () = clock::sleep_until(slow_at) => { slow_at = None; write_at = self.write_during_call(write_at, true).await; }
+                () = clock::sleep_until(write_at) => {
+                    write_at = self.write_during_call(write_at, is_slow).await;
+                }
+                () = clock::sleep_until(slow_at) => {
+                    slow_at = None;
+                    let is_slow = true;
+                    write_at = self.write_during_call(write_at, is_slow).await;
+                }
                 () = clock::sleep_until(announce_at) => {
                     announce_at = match self.store_record().await {
                         Ok(()) => None,
@@ -102,7 +116,8 @@ impl Pass<'_> {
         }
     }
 
-    /// Brings `retry_at` forward to `latest`, if some work is not stored.
+    /// Returns the sooner of `retry_at` and `latest` if some handler's work is still unwritten.
+    /// Otherwise returns `retry_at` as it is.
     fn retry_by(&self, retry_at: Option<Time>, latest: Time) -> Option<Time> {
         if self.worker_state.memory.has_unstored_work() {
             Time::sooner(retry_at, Some(latest))
@@ -133,7 +148,8 @@ impl Pass<'_> {
         let mut matcher = self.matcher();
         match self.planner(|planner| planner.retry_during_call(&mut matcher)) {
             WriteRetry::Now(write) => {
-                // The planner has been told of a failure, and its next answer has the back-off.
+                // If the write fails, the planner is told, and answers the next call of this
+                // function with a back-off. So the error needs no handling here.
                 let _ = self.begin_and_write(*write).await;
                 Some(clock::now())
             }
@@ -141,7 +157,8 @@ impl Pass<'_> {
         }
     }
 
-    /// When to cancel the call, if its object has been deleted. A clean-up is never cancelled.
+    /// When to cancel the call because its object has been deleted. `None` if the object is not
+    /// deleted, if the handler has its own `timeout`, or if the call is itself the clean-up.
     fn cancel_time(&self, call: &Call) -> Option<Time> {
         let is_cleanup =
             matches!(call.run.cause, Cause::Delete | Cause::Unmatched | Cause::Finally);
@@ -154,7 +171,8 @@ impl Pass<'_> {
         }
     }
 
-    /// What the handler has put into its `Edit` still counts, so that the delete handlers see it.
+    /// Warns that the call is cancelled, and returns its outcome. The outcome keeps what the
+    /// handler has put into its `Edit` so far, so that the delete handlers see those edits.
     fn cancel(&self, call: &Call) -> Outcome {
         let message = format!(
             "cancelled, {} after the object was deleted; have it wait on `Stop`, or give it a `timeout`",
@@ -205,8 +223,9 @@ impl Pass<'_> {
     /// Like `catch_up`, but reads only the daemons' messages, and stops the daemons that the newest
     /// state no longer wants. Returns `false` if the object has left the store.
     ///
-    /// Wakes stay in the inbox. If the planner got a wake for the running handler now, that handler's
-    /// outcome would clear the wake, and the change would be missed.
+    /// The messages that wake handlers, as for a changed child, stay in the inbox. If the planner
+    /// were told now to wake the running handler, that handler's outcome would clear the wake, and
+    /// the change would be missed.
     fn catch_up_during_call(&mut self) -> bool {
         let mut state = self.entry.lock();
         let Some(tracked) = state.tracked(&self.uid) else { return false };
@@ -238,7 +257,8 @@ async fn next_change(changes: &mut Option<watch::Receiver<()>>) -> Option<()> {
     changes.as_mut()?.changed().await.ok()
 }
 
-/// Gives up the worker's seat at `time`. It never returns if there is no seat to give up.
+/// Gives up the worker's seat in the pool at `time`, so that a new worker starts. It never returns
+/// if there is no seat to give up.
 async fn give_up_seat(seat: &mut Option<&mut Seat>, time: Time) {
     match seat {
         Some(seat) if !seat.is_given_up() => {

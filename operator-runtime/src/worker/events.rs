@@ -14,7 +14,8 @@ use super::Pass;
 use crate::{clock, registry::ObjectMatcher, store::StoredObject};
 
 impl Pass<'_> {
-    /// Delivers the events that this pass has taken from the inbox, until a drain begins.
+    /// Delivers the events that this pass has taken from the inbox, but stops if this replica is
+    /// giving up the Lease.
     pub(super) async fn deliver_events(&mut self) {
         while let Some((kind, stored)) = self.events.pop_front() {
             if self.is_draining() {
@@ -24,6 +25,7 @@ impl Pass<'_> {
         }
     }
 
+    /// Calls each `on::event` handler whose filters match `stored`, the state in the event.
     async fn deliver_event(&mut self, kind: EventKind, stored: StoredObject) {
         let object = Arc::new(Object::shared(&stored.json.text()));
         let mut matcher =
@@ -32,7 +34,8 @@ impl Pass<'_> {
             if !matches!(handler.kind, HandlerKind::Event) {
                 continue;
             }
-            // A handler that got the event for its own write would write again, without end.
+            // A handler does not get the event for its own write. Otherwise it could write again
+            // for each such event, without end.
             let is_own_write = self.worker_state.memory.has_written(index, stored.version);
             let matches =
                 self.planner_at(&object, |planner| planner.wants_event(index, &mut matcher));

@@ -19,7 +19,8 @@ use crate::{
     store::{ChildChange, EndedDaemon, Inbox, Presence, StoredObject, TrackedObject},
 };
 
-/// What the store knows about the object. It is copied out, so that the entry's lock is short.
+/// What the store knows about the object. It is copied out, so that the entry's lock is held only
+/// briefly.
 pub(super) struct News {
     newest: StoredObject,
     presence: Presence,
@@ -61,13 +62,15 @@ impl Pass<'_> {
         has_changed || has_messages
     }
 
-    /// Returns whether the object's state or presence has changed.
+    /// Updates the pass with what the store knows. Returns whether the object's state or presence
+    /// has changed.
     pub(super) fn take_in(&mut self, News { newest, presence, cascade }: News) -> bool {
         let has_new_state = newest.version != self.stored.version;
         if has_new_state {
             self.set_state(newest);
         } else {
-            // Share the store's copy of the bytes, and free ours.
+            // The version is the same. Share the store's copy of the JSON, and free the pass's
+            // copy.
             self.stored = newest;
         }
         let has_new_presence = presence != self.presence;
@@ -80,6 +83,7 @@ impl Pass<'_> {
         has_new_state || has_new_presence
     }
 
+    /// Passes each message on to the planner, or keeps it for a later step of this pass.
     fn read_inbox(&mut self, inbox: Inbox) {
         let Inbox {
             first,
@@ -98,6 +102,8 @@ impl Pass<'_> {
         if !checkpoints.is_empty() {
             self.worker_state.resources().checkpoints.extend(checkpoints);
         }
+        // A state that was replaced before the first pass may have the annotation with the
+        // handlers' progress, which a `kubectl replace` has removed since.
         if let Some(first) = first {
             self.planner_at(&Arc::new(Object::shared(&first.json.text())), |planner| {
                 planner.recall()
@@ -134,6 +140,8 @@ impl Pass<'_> {
         }
     }
 
+    /// Who made this change of a child: one of the object's handlers, or somebody else. This uses
+    /// up the note in `OwnWrites`. The planner does not wake a handler for its own change.
     fn take_author(&self, change: ChildChange) -> Author {
         if change == ChildChange::Unknown {
             return Author::Unknown;

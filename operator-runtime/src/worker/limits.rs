@@ -1,8 +1,9 @@
 //! Answers the planner's question whether a handler that is due may start now.
 //!
-//! Two things can keep it waiting. What the handler reads must have been listed, or it would take
-//! an empty cache for the truth. And its `concurrency` and `rate` must allow a call, for which the
-//! object takes a [`Ticket`]. In both cases the object is queued again when the wait is over.
+//! Two things can keep the handler waiting. What the handler reads must have been listed, or it
+//! would take an empty cache for the truth. And its `concurrency` and `rate` must allow a call, for
+//! which the object takes a [`Ticket`]. In both cases the object is queued again when the wait is
+//! over.
 
 use std::sync::Arc;
 
@@ -17,8 +18,8 @@ use crate::{
 
 type Tickets = Vec<(HandlerIndex, Arc<Ticket>)>;
 
-/// The [`Permits`] for one call of the planner. It sorts the object's tickets by what the planner
-/// asks for.
+/// The [`Permits`] for one call of the planner. The object's tickets start in `unasked`. When the
+/// planner asks whether a handler may start, that handler's ticket moves to `granted` or `waiting`.
 struct Limits<'a> {
     resource: &'a Resource,
     entry: &'a Arc<StoreEntry>,
@@ -67,15 +68,17 @@ impl<'a> Pass<'a> {
             return false;
         }
         if !self.cluster.is_in_scope(self.entry.namespace()) {
-            // The namespace has left the scope. With any other presence, the store has yet to
-            // evict the object, and that will queue it again.
+            // The namespace has left the scope. The last pass can begin once the store has marked
+            // the object as `OutOfScope` or `Gone`. Until then the object waits, and the store's
+            // eviction will queue it again.
             return matches!(self.presence, Presence::OutOfScope | Presence::Gone);
         }
         self.resource.child_kinds.is_empty() || self.are_children_elsewhere_listed()
     }
 
-    /// Whether the kinds of the object's children have been listed, under the present Lease, in the
-    /// other namespaces where the object's record says that it has children.
+    /// Whether the kinds of the object's children have been listed, since the present Lease was
+    /// acquired, in each other namespace where the object has children. The operator's annotation
+    /// on the object names those namespaces.
     fn are_children_elsewhere_listed(&mut self) -> bool {
         let recorded = self.planner(|planner| planner.child_namespaces());
         let since = Some(self.lease.acquired);
@@ -140,8 +143,9 @@ impl<'a> Pass<'a> {
         tickets
     }
 
-    /// For a pass that ends because something is in the way. If one of its tickets were granted
-    /// later, the object could not use the ticket, and would keep other objects waiting.
+    /// Drops the object's waiting tickets, when a pass ends early, as after a failed request.
+    /// Otherwise a ticket could be granted while the object cannot use it, and that would keep
+    /// other objects waiting.
     pub(super) fn give_up_tickets(&mut self) {
         if let Some(subscriptions) = self.worker_state.existing_subscriptions() {
             subscriptions.tickets.clear();

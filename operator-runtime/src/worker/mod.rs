@@ -7,8 +7,11 @@
 //! An object has one worker at a time, and a pass is cancelled as soon as this replica no longer
 //! holds the Lease of the object's shard.
 //!
-//! `pool.rs` runs the workers. This file begins and ends a pass, and `steps.rs` has the loop in between. The other files each
-//! add the methods of [`Pass`] for one kind of step.
+//! A replica *drains* before it gives up a Lease, as at shutdown: running handlers finish and their
+//! results are written, but no new handler starts.
+//!
+//! `pool.rs` runs the workers. This file begins and ends a pass, and `steps.rs` has the loop in
+//! between. The other files each add the methods of [`Pass`] for one kind of step.
 
 mod attempt;
 mod call;
@@ -62,7 +65,8 @@ struct Pass<'a> {
     lease: Arc<HeldLease>,
     /// Which of the entry's objects this pass is for.
     uid: Arc<str>,
-    /// Taken out of the entry until the pass ends, so that using it needs no lock.
+    /// What workers remember about the object between passes. It is taken out of the entry until
+    /// the pass ends, so that using it needs no lock.
     worker_state: Box<WorkerState>,
     /// The state that the planner is shown. The store may have a newer state until `catch_up`.
     stored: StoredObject,
@@ -70,11 +74,13 @@ struct Pass<'a> {
     object: Arc<Object>,
     /// The object's presence as of the last `catch_up`.
     presence: Presence,
-    /// How the object is being deleted, as far as the watch had shown by then.
+    /// Whether the object's deletion is in the foreground or orphans its children, as of the last
+    /// `catch_up`.
     cascade: Option<Cascade>,
-    /// The planner's last step was to wait for a handler's limit.
+    /// The planner's last step was `Step::Limited`: a handler is due, but may not start yet.
     is_limited: bool,
-    /// Warnings that are published once the rival that they are about has been looked up.
+    /// Warnings that a *rival*, which is another controller, keeps undoing the operator's writes.
+    /// They wait here until `name_the_rival` has looked up that controller's name.
     about_a_rival: Vec<Notice>,
     /// The worker's place in the pool. `None` in a pass for the command `plan`.
     seat: Option<&'a mut Seat>,
@@ -108,7 +114,8 @@ fn may_have_first_pass(
     if is_left_to_next_holder(presence, lease) {
         return false;
     }
-    // Letting go of an object must not wait for a list, which may never come.
+    // An object whose namespace has left the scope only needs a last pass, to take the finalizer
+    // off. That pass must not wait for a list, which may never come.
     presence == Presence::OutOfScope || cluster.is_ready_for(entry, lease)
 }
 
@@ -118,6 +125,7 @@ fn is_left_to_next_holder(presence: Presence, lease: &HeldLease) -> bool {
     presence != Presence::Gone && lease.stopping.is_cancelled()
 }
 
+/// The worker state with which an object begins its first pass.
 fn first_worker_state(resource: &Resource, tracked: &TrackedObject) -> Box<WorkerState> {
     Box::new(WorkerState {
         memory: Memory::new(tracked.existed_at_start),
@@ -236,10 +244,11 @@ impl<'a> Pass<'a> {
         self.resource.served().is_some_and(|served| served.status_subresource)
     }
 
-    /// The store knows of a deletion or a scope that the object's state does not show.
+    /// Whether the object is live, being deleted, gone or out of scope. The object's JSON shows
+    /// only the first two, so the store's presence decides the others.
     fn lifecycle(&self) -> Lifecycle {
         let shown = Lifecycle::of(&self.object);
-        // `None` is the least, so a state that no longer shows the cascade does not erase it.
+        // `None` sorts before `Some`, so the cascade stays known after its finalizer has gone.
         let cascade = self.cascade.max(shown.cascade());
         match self.presence {
             Presence::OutOfScope => {
@@ -288,10 +297,12 @@ impl<'a> Pass<'a> {
         self.planner(|planner| planner.handle(event));
     }
 
-    /// What decodes the present state for handlers, and asks their `when`. Whatever earlier handlers
-    /// have returned and the server has not stored is laid over that state.
+    /// Makes the matcher, which decodes the present state into the handlers' types and calls their
+    /// `when` filters. The results that earlier handlers have returned, and that the server has not
+    /// stored yet, are laid over that state.
     fn matcher(&mut self) -> ObjectMatcher<'a> {
-        // An object that no longer decodes must still be cleaned up, so an earlier state may serve.
+        // An object that no longer decodes must still be cleaned up, so for a deleted object the
+        // matcher may fall back on the last state that did decode.
         let fallback =
             if self.lifecycle().is_deleted() { self.worker_state.decodable.clone() } else { None };
         let json = match self.planner(|planner| planner.overlaid()) {

@@ -16,15 +16,17 @@ use crate::{handler::Env, registry::Registry};
 
 /// How long a call may occupy a seat.
 pub(super) const LONGEST_SEATED: Duration = Duration::from_secs(30);
-/// The most calls that run without a seat. Any further slow call keeps its seat until one ends.
+/// The most calls that run without a seat. Any further slow call keeps its seat until one of those
+/// calls ends.
 const MOST_UNSEATED: usize = 1024;
 
 /// One worker's place in the pool.
 pub(super) struct Seat {
     /// Asks the pool for a new worker.
     vacancies: mpsc::Sender<()>,
+    /// Has a permit for each further call that may run without a seat.
     room_for_unseated: Arc<Semaphore>,
-    /// `Some` once the worker has given up the seat.
+    /// The permit from `room_for_unseated`. It is `Some` once the worker has given up the seat.
     unseated: Option<OwnedSemaphorePermit>,
 }
 
@@ -47,9 +49,9 @@ pub(crate) async fn run(env: Env, registry: Arc<Registry>) -> JoinError {
     let (vacancies, mut vacant) = mpsc::channel(MOST_UNSEATED);
     let room_for_unseated = Arc::new(Semaphore::new(MOST_UNSEATED));
     let mut workers = JoinSet::new();
-    let mut missing = env.cluster.config.concurrency;
+    let mut to_start = env.cluster.config.concurrency;
     loop {
-        for _ in 0..std::mem::take(&mut missing) {
+        for _ in 0..std::mem::take(&mut to_start) {
             let seat = Seat {
                 vacancies: vacancies.clone(),
                 room_for_unseated: room_for_unseated.clone(),
@@ -58,7 +60,7 @@ pub(crate) async fn run(env: Env, registry: Arc<Registry>) -> JoinError {
             workers.spawn(work(env.clone(), registry.clone(), seat));
         }
         tokio::select! {
-            Some(()) = vacant.recv() => missing = 1,
+            Some(()) = vacant.recv() => to_start = 1,
             Some(ended) = workers.join_next() => {
                 if let Err(panic) = ended {
                     return panic;
@@ -77,7 +79,8 @@ async fn work(env: Env, registry: Arc<Registry>, mut seat: Seat) {
         if let Some(mut pass) = Pass::begin(&env, &registry, &entry) {
             pass.seat = Some(&mut seat);
             let lease = pass.lease.clone();
-            // If the Lease is lost, the pass has no end, and its worker state is dropped.
+            // If the Lease is lost, `fence` cancels the pass. `Pass::end` is then not called, so
+            // the worker state is dropped and not put back into the store.
             if let Some(end) = lease.fence(pass.run()).await {
                 requeue_at = pass.end(end);
             }

@@ -2,7 +2,8 @@
 //!
 //! The pass takes the same steps as any other, with two differences. It calls only the handlers
 //! that are marked `plannable`, and assumes that the others succeed. And it sends its writes as dry
-//! runs, and keeps the states that they would lead to in memory. Whatever it cannot know, it says.
+//! runs, and keeps the states that they would lead to in memory. What the pass cannot predict is
+//! listed in the report.
 
 use std::{sync::Arc, time::Duration};
 
@@ -81,9 +82,11 @@ pub(crate) async fn predict(
 }
 
 impl Prediction {
-    /// Takes a notice of the planner, in place of the log and the Events.
+    /// Adds a warning or an error from the planner to `problems`. An ordinary pass would log the
+    /// notice and post it as an Event.
     pub(super) fn note(&mut self, notice: Notice) {
-        // `note_fault` reports a handler's failure, without the time of its next attempt.
+        // A handler's failure is skipped here, since `note_fault` reports it already, and leaves
+        // out the time of the next attempt.
         let is_handler_failure =
             matches!(notice.reason, Reason::HandlerFailed | Reason::HandlerGaveUp);
         if notice.reason.severity() == Severity::Info || is_handler_failure {
@@ -97,6 +100,7 @@ impl Prediction {
 }
 
 impl Pass<'_> {
+    /// Lists `what` as unpredicted. The object's status may depend on it, and so becomes unknown.
     fn cannot_predict(&mut self, what: String) {
         if let Some(prediction) = &mut self.prediction {
             prediction.unpredicted.push(what);
@@ -119,7 +123,8 @@ impl Pass<'_> {
         }
     }
 
-    /// Lists the handlers that apply to the object, and that this pass has not got to.
+    /// Adds to `unpredicted` the handlers that have work to do for the object, but have not run in
+    /// this pass, such as timers.
     fn note_later_runs(&mut self) {
         let object = self.object.clone();
         let rules = &self.resource.rules;
@@ -188,7 +193,8 @@ impl Pass<'_> {
         }
         let has_failed = outcome.fault.as_ref().is_some_and(|fault| !is_wait(fault));
         let has_written = DryRun::count() > writes_before || !outcome.changes.patches.is_empty();
-        // A deletion carries no value, and the second call would find the child gone.
+        // A delete handler is called only once. A delete request has no values to compare, and a
+        // second call would find the deleted children gone.
         if has_written && !has_failed && call.run.cause != Cause::Delete {
             let (_, again) = DryRun::repeating(self.attend(call.clone())).await;
             if succeeded_differently(&outcome, &again) {
@@ -200,6 +206,7 @@ impl Pass<'_> {
         (context, outcome)
     }
 
+    /// Notes in the prediction that the handler `key` has failed, or waits for something.
     fn note_fault(&mut self, key: &str, fault: &Fault) {
         if is_wait(fault) {
             self.cannot_predict(format!("what {key} does after it has waited: {}", fault.message));
@@ -219,18 +226,21 @@ impl Pass<'_> {
     ) -> Result<StoredObject, Failure> {
         let mut next = self.object.value().clone();
         patch::merge(&mut next, &write.patch);
-        // The record is the SDK's own, and the server could refuse a status that is incomplete only
-        // because a handler was not called. Neither is worth a dry run.
+        // Two kinds of write get no dry run. One is a write of the SDK's own annotation with the
+        // handlers' progress. The other is a status that may be incomplete because `plan` did not
+        // call some handler: the server could refuse it, although a real run would succeed.
         let is_unknown_status = prediction.is_status_unknown && write.to_status;
         if !write.is_for_record() && !is_unknown_status {
             self.dry_run(&prediction.live, write, &mut next).await?;
         }
-        // A dry run keeps the `resourceVersion`, and the planner would think that nothing changed.
+        // A dry run keeps the `resourceVersion`, so make up the next version. Otherwise the planner
+        // would think that nothing has changed.
         let number = self.object.resource_version().parse().map_or(1, |number: u64| number + 1);
         let version = number.to_string();
         let metadata = json!({"metadata": {"resourceVersion": version, "managedFields": null}});
         patch::merge(&mut next, &metadata);
-        // The reply to a dry run has replaced the metadata, and with it the store's summary.
+        // The store keeps a summary of `managedFields` in the metadata. The reply to a dry run has
+        // replaced the metadata, so put that summary back.
         if let Some(summary) = self.object.value()["metadata"].get(writers::KEY) {
             next["metadata"][writers::KEY] = summary.clone();
         }
@@ -242,8 +252,9 @@ impl Pass<'_> {
         Ok(stored)
     }
 
-    /// Has the server check `next`, and takes the server's defaults and pruning into `next`. The
-    /// patch goes all the way from `live`, since the server has stored none of the earlier writes.
+    /// Sends `next`, the state after `write`, to the server as a dry run, and updates `next` with
+    /// the server's defaults and pruning. The patch is the whole difference between `live` and
+    /// `next`, since the server has stored none of this pass's earlier writes.
     async fn dry_run(&self, live: &Object, write: &Write, next: &mut Value) -> Result<(), Failure> {
         let part = match (self.has_status_subresource(), write.to_status) {
             (false, _) => WrittenPart::Whole,

@@ -27,7 +27,7 @@ pub(super) fn warn_of_kopf(cluster: &Cluster, resource: &Resource, object: &Obje
         return;
     }
     let Some(prefix) = kopf::prefix_on(object) else { return };
-    // An operator with only `on::event` handlers creates nothing again.
+    // If the resource has only `on::event` handlers, no handler would repeat kopf's work.
     if !resource.rules.acts() {
         return;
     }
@@ -83,8 +83,8 @@ pub(super) fn publish(cluster: &Cluster, resource: &Resource, object: &Object, n
         Severity::Error => tracing::error!("{message}{detail}"),
     });
 
-    let warning = severity > Severity::Info;
-    let is_event = warning
+    let is_warning = severity > Severity::Info;
+    let is_event = is_warning
         || reason == Reason::HandlerRecovered
         || cluster.recorder.policy == EventPolicy::All;
     if !is_event {
@@ -94,10 +94,11 @@ pub(super) fn publish(cluster: &Cluster, resource: &Resource, object: &Object, n
         Some(handler) => format!("{handler}: {message}"),
         None => message,
     };
-    if warning {
+    if is_warning {
         // The command `plan` posts no Events, and shows its warnings instead.
         DryRun::warn(|| message.clone());
     }
     let subject = Subject::of(object);
-    cluster.recorder.post(Note { subject, warning, reason: reason.as_str().into(), message });
+    let note = Note { subject, warning: is_warning, reason: reason.as_str().into(), message };
+    cluster.recorder.post(note);
 }

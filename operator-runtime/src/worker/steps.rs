@@ -1,5 +1,9 @@
 //! The loop of a pass: bring the object up to date, ask the planner for a step, and carry it out.
 //!
+//! A *pass* is one worker's turn with an object, and the *planner* is the code in core that decides
+//! each step. A *drain* is the time in which this replica finishes its work before it gives up a
+//! Lease.
+//!
 //! The functions here return `Break` with the reason to end the pass, or `Continue` to go on.
 
 use std::{
@@ -32,7 +36,8 @@ impl Pass<'_> {
                 return end;
             }
         }
-        // Events wait for the planner to rest. A busy object may never rest, so deliver them now.
+        // `on::event` handlers normally get their events when the planner has nothing else to do.
+        // For a busy object that may never happen, so deliver the events now.
         if self.is_ready() {
             self.deliver_events().await;
         }
@@ -87,7 +92,8 @@ impl Pass<'_> {
             if self.is_draining() {
                 return Break(self.end_for_drain());
             }
-            // The next handler is for a worker that has a seat.
+            // This worker was replaced in the pool during a slow call (see `pool.rs`). It leaves
+            // the next handler to another worker, so that `concurrency` holds.
             if self.seat.as_ref().is_some_and(|seat| seat.is_given_up()) {
                 return Break(End::Yield);
             }
@@ -100,8 +106,9 @@ impl Pass<'_> {
             Step::Write(write) => {
                 // The decoded object is not needed while the request is under way.
                 drop(matcher);
-                // No `catch_up` follows. If the write records that a handler is about to run, the
-                // planner must see the reply next, or a busy object's handler would never start.
+                // Return without a `catch_up`. The write may record that a handler is about to run
+                // on this state. If the planner were shown a newer state next, it would record that
+                // again, and the handler of an object that keeps changing would never start.
                 return self.take_write_step(&write).await;
             }
             Step::StopDaemon(daemon) => self.stop_daemon(daemon),
@@ -131,7 +138,8 @@ impl Pass<'_> {
         Continue(())
     }
 
-    /// A delete handler gets the last state that decoded, if the object's final state does not.
+    /// Saves the present state if it decodes. If the object no longer decodes when it is deleted,
+    /// its delete handlers get the saved state.
     fn save_state_for_delete_handlers(&mut self, matcher: &ObjectMatcher<'_>) {
         if matcher.all_decoded()
             && self.resource.has_handler(|kind| matches!(kind, HandlerKind::Delete { .. }))
@@ -150,8 +158,8 @@ impl Pass<'_> {
         }
     }
 
-    /// A handler is due, but is left to the Lease's next holder. The object comes back only if an
-    /// earlier outcome is still to be written.
+    /// How the pass ends when a handler is due during a drain, and so is left to the Lease's next
+    /// holder. The object is queued again only if an earlier outcome is still to be written.
     fn end_for_drain(&self) -> End {
         if self.worker_state.memory.is_saved() {
             End::Wait(None)

@@ -1,8 +1,9 @@
 //! Reads an object in the API version that its record was written for.
 //!
-//! The record has digests of what the handlers last saw. Say a release moves its handlers from
-//! `v1alpha1` to `v1`. Every object now looks different, and every update handler would run. So the
-//! worker reads the object once in the old version, and the planner compares the digests with that.
+//! The *record* is the operator's annotation on the object, and has digests of what the handlers
+//! last saw. Say a release moves its handlers from `v1alpha1` to `v1`. Every object now looks
+//! different, and every update handler would run. So the worker reads the object once in the old
+//! version, and the planner compares the digests with the object in that version.
 
 use operator_core::{
     failure::{Cause, Failure, Policy},
@@ -15,8 +16,9 @@ use operator_core::{
 
 use super::Pass;
 
-/// With their back-off, these take about a minute. Some objects cannot be converted back, and must
-/// not wait for ever.
+/// How often a failed read in the old version is retried, which takes about a minute with the
+/// back-off. There is a limit because the server may be unable to convert some object to the old
+/// version, and that object's handlers must not wait for ever.
 const RETRIES: u8 = 14;
 
 impl Pass<'_> {
@@ -43,6 +45,8 @@ impl Pass<'_> {
         Ok(())
     }
 
+    /// Gets the object in the record's API version. Returns `NoComparison` if that version is
+    /// unknown or is the present version, or if the object has been replaced.
     async fn read_earlier(&self, recorded: RecordedIn) -> Result<Earlier, Failure> {
         let Some(version) = self.recorded_version(recorded).await? else {
             return Ok(Earlier::NoComparison);
@@ -66,8 +70,9 @@ impl Pass<'_> {
         Ok(Earlier::Read(earlier.into()))
     }
 
-    /// The API version of the record. An old record does not name it, but `managedFields` has the
-    /// version in which the record was written. The store drops those, so this reads the object.
+    /// The API version of the record. An old record does not name its version, but `managedFields`
+    /// has the version in which the annotation was written. The store keeps no `managedFields`, so
+    /// in that case this gets the object from the server.
     async fn recorded_version(&self, recorded: RecordedIn) -> Result<Option<String>, Failure> {
         match recorded {
             RecordedIn::Version(version) => Ok(Some(version.to_string())),

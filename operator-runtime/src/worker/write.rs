@@ -32,7 +32,8 @@ impl Pass<'_> {
         matches!(self.presence, Presence::Present | Presence::FilteredOut | Presence::OutOfScope)
     }
 
-    /// Carries out a write that the planner has given while a handler runs, and so is no step.
+    /// Tells the planner that a write begins, and carries the write out. This is for the writes
+    /// during a handler's call. For any other write, `take_step` has told the planner already.
     pub(super) async fn begin_and_write(&mut self, write: Write) -> Result<(), WriteError> {
         self.tell_planner(Event::Began(&Step::Write(write.clone())));
         self.write(&write).await
@@ -67,13 +68,17 @@ impl Pass<'_> {
         }
     }
 
-    /// Goes on from `stored`, the state that `write` has made.
+    /// Makes `stored`, the result of `write`, the pass's state, and tells the planner that the
+    /// write has succeeded.
     fn note_written(&mut self, write: &Write, stored: StoredObject) {
         let before = self.object.clone();
         self.set_state(stored);
         self.tell_planner(Event::Written { write, before: &before });
-        // The reply to a JSON patch also has what others wrote meanwhile. The planner may ask to go
-        // on without that. The old version makes the next `catch_up` fetch the whole state.
+        // The reply to a JSON patch also has what others wrote meanwhile. If the patch only updated
+        // the operator's annotation, say to note that a handler is about to run, the pass goes on
+        // without those other changes. Otherwise the note would be out of date before the handler
+        // starts. That state keeps the old version, so that the next `catch_up` takes the whole
+        // reply from the store.
         if let Some(state) = write.state_after(&before) {
             let json = state.value().to_string().into_bytes().into();
             self.set_state(StoredObject { json, version: before.version() });
@@ -96,12 +101,15 @@ impl Pass<'_> {
             verb = verb.strict();
         }
         let operator = &self.cluster.name;
+        // A reconciler's or a timer's result is written under a field manager of its own, named
+        // `operator/function`. The client supplies the operator's name, so only the rest is passed.
         let manager = write.owner.as_ref().map(|name| writers::result_manager(operator, name));
         if let Some(manager) = &manager {
             verb = verb.with_manager_suffix(&manager[operator.as_str().len()..]);
         }
         let reply = api.write(verb, &path, body).await;
-        // A CRD that has lost its status subresource answers as if the object were gone.
+        // If the CRD has lost its status subresource, a write to `/status` gets a 404 although the
+        // object exists. Ask discovery again, so that the next write goes to the right path.
         if let Err(failure) = &reply
             && matches!(failure.cause(), Cause::Gone | Cause::NotServed)
             && write.to_status
