@@ -19,7 +19,7 @@ use crate::{
     store::{Priority, Queue, StoreEntry},
 };
 
-/// In place of a namespace's name: all namespaces together.
+/// The key that stands for all namespaces together, in the maps whose keys are namespaces.
 const ALL: &str = "";
 
 /// The lists of one resource.
@@ -113,7 +113,7 @@ impl Lists {
         if self.0.read().is_listed(namespace, since) {
             return true;
         }
-        // A list may have finished between the two locks.
+        // Check again: a list may have finished between the read lock and the write lock.
         let mut state = self.0.write();
         if state.is_listed(namespace, since) {
             return true;

@@ -47,7 +47,7 @@ pub(crate) struct Cluster {
     pub(crate) config: Config,
     pub(crate) api: Api,
     pub(crate) metrics: Arc<Metrics>,
-    /// One for each watch, by [`ResourceIndex`].
+    /// One `Resource` for each watch, by [`ResourceIndex`].
     pub(crate) resources: Vec<Resource>,
     /// The namespaces that the operator works in; `None` until they are known. See `scope.rs`.
     namespaces: watch::Sender<Option<Arc<Namespaces>>>,
@@ -62,7 +62,8 @@ pub(crate) struct Cluster {
     pub(crate) known_as: watch::Sender<Option<String>>,
     /// Cancelled at shutdown: no new handler starts, and running handlers have their `Stop` set.
     pub(crate) stopping: CancellationToken,
-    /// We have warned that objects carry kopf's annotations.
+    /// The operator has logged its one warning that objects carry the annotations of kopf, the
+    /// Python framework.
     pub(crate) kopf_noticed: AtomicBool,
 }
 
@@ -105,7 +106,7 @@ impl Cluster {
         self.resources.iter().find(|resource| resource.view == view && resource.id == *id)
     }
 
-    /// Where the operator's Leases and its webhooks' Service are.
+    /// The namespace of the operator's Leases and of its webhooks' Service.
     pub(crate) fn own_namespace(&self) -> &str {
         self.config.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
     }

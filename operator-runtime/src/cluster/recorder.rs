@@ -97,8 +97,8 @@ impl EventRecorder {
         }
     }
 
-    /// `Ok` has the Event to send now. `Err` means that no Event is due, and has the time at which
-    /// the next is due, or `None` if no Event waits.
+    /// Takes the next Event from the correlator. `Ok` has the Event to send now. `Err` means that
+    /// no Event is due, and has the time at which the next is due, or `None` if no Event waits.
     fn next_post(&self, operator: &str, is_closing: bool) -> Result<Post, Option<Time>> {
         let mut correlator = self.correlator.lock();
         let next = correlator.next(operator, clock::now(), clock::skew(), is_closing);

@@ -46,7 +46,7 @@ pub(crate) struct Resource {
     pub(crate) lists: Lists,
     /// Discovery did not name the resource, and no list of it has succeeded since.
     is_missing: AtomicBool,
-    /// Used only if handlers make children of this kind.
+    /// What all children of this kind share. It is used only if handlers make such children.
     pub(crate) children: ChildKindState,
 }
 
@@ -187,10 +187,12 @@ impl Resource {
         self.is_missing.load(Ordering::SeqCst) && self.has_synced()
     }
 
-    /// What a read of this resource has to note for `Children::sync`, if its CRD is missing.
+    /// The reason why a read of this resource is incomplete, if its CRD is missing. A handler's
+    /// read notes this *omission*, and `Children::sync` then deletes no children in that call.
     ///
-    /// A restore may bring the CRD later than the parents, and a plural may be mistyped. So the
-    /// resource is taken to have no objects only if the operator has declared it optional.
+    /// A missing CRD does not prove that there are no objects: a restore from a backup may install
+    /// the CRD late, or the resource's plural may be mistyped. So the empty result counts as
+    /// complete only if the operator has declared the resource optional.
     pub(crate) fn omission_if_missing(&self) -> Option<String> {
         if self.optional || !self.is_missing.load(Ordering::SeqCst) {
             return None;

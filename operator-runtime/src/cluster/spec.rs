@@ -37,7 +37,8 @@ pub(crate) enum View {
     /// The objects that handlers read through `Refs`. They are in `Resource::references`, and the
     /// store stays empty.
     References,
-    /// The pods or the claims that `Members` has labelled.
+    /// The pods or the PersistentVolumeClaims of StatefulSets, which the `Members` extractor has
+    /// labelled.
     Members,
     /// The Namespaces that may be in the operator's scope.
     Scope,
@@ -128,6 +129,8 @@ impl ResourceSpec {
     /// The narrowest selectors that hide no object that we need.
     pub(crate) fn server_selection(&self) -> Selection {
         let mut selection = self.view_selection.clone();
+        // A cache needs every object. And some handlers, such as a delete handler, need the
+        // operator to see an object that stops matching their filters, which a selector would hide.
         if self.is_cached() || self.rules.follows_unmatched_objects() {
             return selection;
         }
@@ -177,6 +180,7 @@ impl ResourceSpec {
         Ok(None)
     }
 
+    /// The error message for the field selector `fields`, which the server has refused.
     fn explain_unsupported(&self, fields: &str, failure: &Failure) -> String {
         let place = if self.view_selection.fields == fields {
             "`.cache()`"
@@ -210,8 +214,8 @@ impl ResourceSpec {
         if is_selected || self.may_be_child(object) {
             return true;
         }
-        // An object that no longer matches may still have our finalizer, or the annotation with our
-        // handlers' progress.
+        // An object that no longer matches is still needed if it has the operator's finalizer, or
+        // the annotation with the handlers' progress.
         let operator = &self.rules.operator;
         self.is_handled()
             && (object.has_finalizer(operator.finalizer())

@@ -66,7 +66,7 @@ impl HeldLease {
         })
     }
 
-    /// Whether the Lease has not lapsed. This reads the clock instead of trusting a timer. When a
+    /// Whether the Lease is still held. This reads the clock instead of trusting a timer. When a
     /// frozen process resumes, a handler's task may run before the timer for the deadline fires.
     pub(crate) fn is_held(&self) -> bool {
         self.deadline().is_none_or(|deadline| clock::now() < deadline)
@@ -94,9 +94,10 @@ impl HeldLease {
         self.halted.cancel();
     }
 
-    /// For work inside a [`fence`](Self::fence): if the Lease has lapsed, this never returns, and
-    /// the fence cancels the work. The fence itself checks only between polls, and one poll can
-    /// outlast a Lease: a handler may block its thread, and a process may be frozen.
+    /// Checks the Lease from inside a [`fence`](Self::fence), as before a write. If the Lease has
+    /// lapsed, this never returns, and the fence cancels the work. The fence itself checks only
+    /// between polls, and one poll can outlast a Lease: a handler may block its thread, and a
+    /// process may be frozen.
     pub(crate) async fn check(&self) {
         if !self.is_held() {
             self.halt();

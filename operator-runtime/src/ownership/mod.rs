@@ -58,13 +58,14 @@ impl Ownership {
         }
     }
 
-    /// The Leases of all shards that have not ended. Some of the Leases may have lapsed.
+    /// The Leases that this replica has taken, and for which `end` has not been called yet. Some of
+    /// them may have lapsed.
     pub(crate) fn leases(&self) -> Vec<Arc<HeldLease>> {
         self.leases.read().iter().flatten().cloned().collect()
     }
 
-    /// Changes each time that this replica takes Leases, so that a watch can list again and see the
-    /// previous holder's last writes.
+    /// A receiver of the moment at which this replica last took a Lease. It tells a watch of each
+    /// new Lease, so that the watch can list again and see the previous holder's last writes.
     pub(crate) fn acquisitions(&self) -> watch::Receiver<LocalSeq> {
         self.last_acquired.subscribe()
     }
