@@ -1,14 +1,15 @@
 //! The compile error for a handler that takes kube's `Api`.
 //!
 //! An `Api` is no extractor, since nothing would say which namespace or which permissions it is
-//! for. The usual error for such a type advises a `State`, which is the wrong advice here. So `Api`
-//! has an implementation that never applies, and rustc shows the message of its bound instead.
+//! for. The usual error for such a type advises a `State`, which is the wrong advice here. So
+//! `Api<K>` implements `Extract` only under a bound that no `K` meets, and rustc shows the message
+//! of that bound instead.
 
 use kube::Api;
 
 use super::{Context, Extract};
 
-/// No type implements this trait.
+/// Carries the compile error. No type implements this trait.
 #[diagnostic::on_unimplemented(
     message = "a handler cannot take `Api<{Self}>`",
     label = "not an extractor",

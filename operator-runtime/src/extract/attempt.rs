@@ -63,19 +63,19 @@ impl Attempt {
         }
     }
 
-    /// For a unit test: `trigger` led to the attempt.
+    /// For a unit test: sets what led to the attempt.
     #[must_use]
     pub fn with_trigger(self, trigger: Trigger) -> Self {
         Self { trigger, ..self }
     }
 
-    /// For a unit test: the object is a copy of the object with this UID.
+    /// For a unit test: makes the handler's object count as a copy of the object with this UID.
     #[must_use]
     pub fn with_copied_from(self, uid: impl Into<String>) -> Self {
         Self { copied_from: Some(uid.into()), ..self }
     }
 
-    /// For a unit test of a `finally` function.
+    /// For a unit test of a `finally` function: sets how the handler has ended.
     #[must_use]
     pub fn with_ending(self, ending: Ending) -> Self {
         Self { ending: Some(ending), ..self }
@@ -87,7 +87,7 @@ impl Attempt {
         Self { fixed_now: Some(now), ..self }
     }
 
-    /// For a unit test: the command `plan` makes the call.
+    /// For a unit test: makes the call count as coming from the command `plan`.
     #[must_use]
     pub fn in_plan(self) -> Self {
         Self { is_plan: true, ..self }
@@ -110,8 +110,8 @@ impl Attempt {
         &self.trigger
     }
 
-    /// 1 for the first attempt. `Waiting` does not raise it, and an edit that the handler reacts to
-    /// resets it.
+    /// The number of this attempt, starting at 1. An attempt that ends in `Waiting` does not raise
+    /// the number, and an edit that the handler reacts to resets it.
     pub fn count(&self) -> u32 {
         self.count
     }
@@ -130,9 +130,10 @@ impl Attempt {
         }
     }
 
-    /// 24 hex digits that are the same for every attempt at one change, across restarts, and differ
-    /// for any other change, handler or object. A handler whose progress is not stored on the
-    /// object, such as a reconciler, gets a new key after a restart.
+    /// A key by which an outside system can recognise a repeated request: 24 hex digits that are
+    /// the same for every attempt at one change, across restarts, and differ for any other change,
+    /// handler or object. A handler whose progress is not stored on the object, such as a
+    /// reconciler, gets a new key after a restart.
     pub fn idempotency_key(&self) -> &str {
         &self.idempotency_key
     }

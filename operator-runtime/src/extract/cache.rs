@@ -22,13 +22,14 @@ use crate::{
     store::{self, ResourceIndex, Store, StoreEntry},
 };
 
-/// Every object of a kind, read from memory. It is complete before the handler runs, and shares its
-/// watch with every other handler that needs that kind. Objects that do not decode as `K` are left
-/// out, with a warning, and a `Children::sync` after such a read prunes nothing. Nor does it while
-/// the kind's CRD is missing, unless the kind is [optional](crate::Operator::optional).
+/// Every object of a kind, read from memory. The cache is filled before the handler runs, and
+/// shares its watch with every other handler that needs that kind. Objects that do not decode as
+/// `K` are left out, with a warning, and a `Children::sync` after such a read prunes nothing.
+/// `sync` also prunes nothing after a read of a kind whose CRD is missing, unless the kind is
+/// [optional](crate::Operator::optional).
 ///
-/// [`Operator::cache`](crate::Operator::cache) narrows it, and `Cache<PartialObjectMeta<K>>` holds
-/// only metadata.
+/// [`Operator::cache`](crate::Operator::cache) narrows the cache with selectors, and
+/// `Cache<PartialObjectMeta<K>>` holds only metadata.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -84,7 +85,8 @@ impl Watched {
     where
         E: IntoIterator<Item = Arc<StoreEntry>>,
     {
-        // This is asked first, since a late CRD's first list may end during the read.
+        // Check for a missing CRD before reading. Otherwise a CRD that is installed just now could
+        // be listed between the read and the check, and an empty read would count as complete.
         let missing = self.resource().omission_if_missing();
         let mut objects = Vec::new();
         let mut left_out = None;
@@ -216,7 +218,7 @@ impl<K> Default for Cache<K> {
     }
 }
 
-/// For a unit test. `get` finds these objects in any namespace.
+/// For a unit test: a cache of the given objects. `get` finds these objects in any namespace.
 impl<K: Resource + Serialize> FromIterator<K> for Cache<K> {
     fn from_iter<I: IntoIterator<Item = K>>(objects: I) -> Self {
         let mut objects: Vec<_> = objects.into_iter().filter_map(encode_for_test).collect();

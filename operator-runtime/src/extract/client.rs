@@ -58,6 +58,7 @@ impl Extract for Client {
 }
 
 impl CallClient {
+    /// Sends a handler's request, and notes the secret values in the request and in its reply.
     async fn send(self, request: Request<Body>) -> kube::Result<Response<ReplyBody>> {
         let secrecy = secrecy_at(request.uri().path(), &self.readable.secret_kinds);
         if secrecy.is_empty() {
@@ -77,6 +78,7 @@ impl CallClient {
         Ok(Response::from_parts(head, Body::from(reply).boxed_unsync()))
     }
 
+    /// Sends the request, and counts it in the metrics.
     async fn send_counted(&self, request: Request<Body>) -> kube::Result<Response<Body>> {
         let method = request.method().clone();
         let reply = self.client.send(request).await;
@@ -94,7 +96,8 @@ impl CallClient {
                     self.note(&secrecy, &line);
                 }
             }
-            // No object is this large, so stop buffering the line.
+            // A watch sends one event on each line. A line that is longer than any object can be is
+            // no event, so stop buffering it.
             if lines.pending() > OBJECT_LIMIT {
                 lines = Lines::default();
             }

@@ -105,8 +105,9 @@ impl Diff {
         })
     }
 
-    /// Returns `None` for a malformed path, and fails the attempt. Otherwise a handler with a typo
-    /// would conclude that nothing has changed, and the change would count as handled.
+    /// Parses the path that the handler has passed to `method`. A malformed path gives `None`, and
+    /// fails the attempt. Otherwise a handler with a typo would conclude that nothing has changed,
+    /// and the change would count as handled.
     #[track_caller]
     fn parse_path(&self, method: &str, path: &str) -> Option<FieldPath> {
         let misuse = match path.parse() {
@@ -181,13 +182,14 @@ impl Extract for Diff {
 pub struct Old<K>(Option<K>);
 
 impl<K> Old<K> {
-    /// For a unit test.
+    /// For a unit test: an `Old` that holds this earlier state of the object.
     pub fn new(old: Option<K>) -> Self {
         Self(old)
     }
 
-    /// `None` at creation, and when the record could not keep the whole state: for a Secret, with a
-    /// `sensitive` field, or past the size limit. [`Diff`] still names what changed.
+    /// The object's earlier state. `None` at creation, and when the record could not keep the whole
+    /// state: for a Secret, with a `sensitive` field, or past the size limit. [`Diff`] still names
+    /// what changed.
     pub fn get(&self) -> Option<&K> {
         self.0.as_ref()
     }

@@ -43,7 +43,8 @@ use crate::{
 #[derive(Clone, Default)]
 pub struct Edit {
     sink: Arc<PatchSink>,
-    /// `None` in a unit test.
+    /// The handler's call, which `commit` writes through and bad input fails. `None` in a unit
+    /// test.
     context: Option<Context>,
 }
 
@@ -86,8 +87,9 @@ impl Edit {
     /// Replaces one member of `.status` whole, as the option `replace` does for each member of a
     /// result. A null or a `None` removes it.
     ///
-    /// Two members are shared with other writers. A null leaves `conditions` and
-    /// `observedGeneration` alone, and a list of `conditions` replaces only those of its own types.
+    /// `conditions` and `observedGeneration` are shared with other writers, so a null leaves those
+    /// two members alone. A list of `conditions` replaces only the stored conditions whose types
+    /// are in the list.
     pub fn replace_status(&self, key: impl Into<String>, value: impl Serialize) -> &Self {
         if let Some(json) = self.json_of(value)
             && let Some(change) = StatusPatch::replacing(key.into(), json)
@@ -146,9 +148,9 @@ impl Edit {
     ///
     /// In a unit test this returns at once, and [`patch`](Self::patch) still shows the changes.
     ///
-    /// # Errors
-    /// If the write fails, or the server does not keep all of it. The operator then goes on trying
-    /// to write the changes, unless a change is outside the status and the server calls it invalid.
+    /// # Errors If the write fails, or the server does not keep all of it. The operator then goes
+    /// on trying to write the changes. It gives up only on a change outside the status that the
+    /// server rejects as invalid.
     ///
     /// In a webhook this always fails, since the edits go out with the webhook's answer.
     pub async fn commit(&self) -> anyhow::Result<()> {
@@ -193,7 +195,7 @@ impl Edit {
         self
     }
 
-    /// Fails the attempt, and returns `None`, if `value` does not serialize.
+    /// `value` as JSON. If `value` does not serialize, this fails the attempt and returns `None`.
     fn json_of(&self, value: impl Serialize) -> Option<Value> {
         match serde_json::to_value(value) {
             Ok(json) => Some(json),

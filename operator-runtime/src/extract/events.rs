@@ -37,7 +37,7 @@ pub struct Events {
     sink: Sink,
     /// The object that the Events are about. `None` in a call that has no object.
     subject: Option<Subject>,
-    /// `None` in a unit test.
+    /// The secret values to remove from each Event. `None` in a unit test.
     secrets: Option<Arc<Secrets>>,
 }
 
@@ -87,7 +87,7 @@ impl Events {
         self.post(EventType::Warning, reason.into(), &note.to_string());
     }
 
-    /// Posts about another object instead.
+    /// Returns an `Events` that posts about `other`, and not about the handler's object.
     #[must_use]
     pub fn about<K: kube::Resource + Serialize>(&self, other: &K) -> Self {
         let subject = match serde_json::to_value(other) {
@@ -108,6 +108,7 @@ impl Events {
         }
     }
 
+    /// `text` without secret values.
     fn scrub(&self, text: &str) -> String {
         match &self.secrets {
             Some(secrets) => secrets.scrub(text),

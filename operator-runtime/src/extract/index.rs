@@ -23,7 +23,7 @@ use crate::{
     store::{AnyIndex, ResourceIndex, Rows, Table},
 };
 
-/// Reads the index that an `on::index` function keeps. It is complete before the handler runs.
+/// Reads the index that an `on::index` function keeps. The index is filled before the handler runs.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -46,7 +46,8 @@ pub struct Index<F: IndexFn> {
     table: Arc<Table<F::Key, F::Value>>,
     /// The watch that fills the table; `None` in a unit test.
     watch: Option<(Arc<Cluster>, ResourceIndex)>,
-    /// `None` if the indexed kind has no secret fields.
+    /// Notes the secret values behind each key and value that is read. `None` if the indexed kind
+    /// has no secret fields.
     secret_source: Option<SecretSource>,
     /// A read that may lack some object's pairs is noted here, so that `Children::sync` does not
     /// prune.
@@ -59,11 +60,13 @@ pub struct Index<F: IndexFn> {
 struct SecretSource {
     cluster: Arc<Cluster>,
     resource: ResourceIndex,
-    /// Weak, because a handler may keep the index in a `State<T>` after its call has ended.
+    /// Where the secret values are noted. The pointer is weak, because a handler may keep the index
+    /// in a `State<T>` after its call has ended.
     secrets: Weak<Secrets>,
 }
 
 impl SecretSource {
+    /// The source of the index whose type is `index`, or `None` if its kind has no secret fields.
     fn of(context: &Context, index: TypeId) -> Option<Self> {
         let secret_indexes = &context.call.readable.secret_indexes;
         let (_, indexed_kind) = secret_indexes.iter().find(|(id, _)| *id == index)?;
@@ -77,6 +80,8 @@ impl SecretSource {
     /// its errors.
     fn note<'a>(&self, object_keys: impl Iterator<Item = &'a Arc<str>>) {
         let secrets = self.secrets.upgrade();
+        // Once the call has ended, only the command `plan` still has to hide the values in its
+        // output.
         if secrets.is_none() && !plan_mode::is_on() {
             return;
         }
@@ -167,7 +172,7 @@ impl<F: IndexFn> Default for Index<F> {
     }
 }
 
-/// For a unit test.
+/// For a unit test: an index of the given pairs.
 impl<F: IndexFn> FromIterator<(F::Key, F::Value)> for Index<F> {
     fn from_iter<I: IntoIterator<Item = (F::Key, F::Value)>>(pairs: I) -> Self {
         let index = Self::default();
@@ -220,7 +225,7 @@ pub trait Entries {
     type Key: Hash + Eq + Clone + Send + Sync + 'static;
     type Value: Clone + Send + Sync + 'static;
 
-    /// `None` if the function has failed.
+    /// The key-value pairs to put into the index, or `None` if the function has returned an error.
     fn into_pairs(self) -> Option<Vec<(Self::Key, Self::Value)>>;
 }
 

@@ -32,7 +32,8 @@ use crate::{
 /// }
 /// ```
 pub struct Live<K> {
-    /// `None` in a unit test, and if the object was already gone when the call began.
+    /// Where newer states come from. `None` in a unit test, and if the object was already gone when
+    /// the call began.
     source: Option<Source>,
     /// The state that `changed` last returned, or that the handler was called with.
     last: Arc<Object>,
@@ -45,7 +46,8 @@ pub struct Live<K> {
 /// The object's place in the store.
 struct Source {
     entry: Arc<StoreEntry>,
-    /// Signals that the entry may hold a newer state. It closes when the object is forgotten.
+    /// Signals that the entry may hold a newer state. The channel closes when the store forgets the
+    /// object.
     changes: watch::Receiver<()>,
 }
 
@@ -69,7 +71,7 @@ impl<K: Decodable> Live<K> {
 
     /// Waits for an edit that would run `on::update`, and returns the new state. That is a change
     /// of the labels, the annotations or the body (for most kinds, the spec) since the state that
-    /// was last returned. It is safe to cancel.
+    /// was last returned. Dropping the future, as `select!` does, loses no edit.
     pub async fn changed(&mut self) -> K {
         loop {
             if let Some(json) = self.newest() {

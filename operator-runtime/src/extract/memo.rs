@@ -28,7 +28,7 @@ use crate::{
 pub struct Memo<T>(Arc<Mutex<T>>);
 
 impl<T> Memo<T> {
-    /// For a unit test.
+    /// For a unit test: a `Memo` that starts with this value.
     pub fn new(value: T) -> Self {
         Self(Arc::new(Mutex::new(value)))
     }

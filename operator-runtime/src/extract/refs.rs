@@ -38,8 +38,8 @@ const RECONCILER_POLL_INTERVAL: Duration = Duration::from_secs(600);
 /// Reads single objects of a kind by name, and wakes the handler when one of them changes, appears
 /// or goes.
 ///
-/// A reconciler runs again. Any other handler is tried again at once if it is waiting or has
-/// failed. Only the objects that handlers refer to stay in memory.
+/// After such a change, a reconciler runs again. Any other handler is tried again at once if it is
+/// waiting or has failed. Only the objects that handlers refer to stay in memory.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -160,6 +160,8 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
             Source::Cluster(context) => {
                 let id = ResourceId::of::<K>();
                 let json = Box::pin(read(context, &id, name)).await?;
+                // If the object is absent because its CRD is missing, `Children::sync` must not
+                // prune.
                 if json.is_none()
                     && let Some(omissions) = context.omissions().upgrade()
                     && let Some(watch) = context.cluster()?.view(&id, View::References)
@@ -220,9 +222,9 @@ fn warn_of_blocked_deletion(context: &Context, problem: &str) {
     context.warn("DeletionBlocked", &message);
 }
 
-/// The JSON of an object, or `None` if there is no such object. It comes from memory if the object
-/// was read before, and a working watch has reported no change since. Otherwise it comes from the
-/// server.
+/// The JSON of an object, or `None` if there is no such object. The JSON comes from memory if the
+/// object was read before, and a working watch has reported no change since. Otherwise it comes
+/// from the server.
 async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<Option<Arc<[u8]>>> {
     let cluster = context.cluster()?;
     // There is no watch if none of the handlers that read this kind can be woken.
@@ -230,7 +232,7 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
     // Register the reader before checking that the operator works in that namespace. If the
     // namespace is added later, the handler is then woken.
     let dependency = match watch {
-        Some(watch) => depend(context, watch, name)?,
+        Some(watch) => register_reader(context, watch, name)?,
         None => None,
     };
     cluster.require_in_scope(name.namespace())?;
@@ -241,12 +243,13 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
         watch.is_some_and(|watch| cluster.health.is_live(&watch.label, name.namespace()));
     let path = id.object_path(name.namespace(), name.name());
     let request = get(cluster.clone(), path);
-    // Other readers can share the request only while somebody holds it. So this variable holds it
-    // until `keep` below has saved the answer.
+    // Other readers can join a request only while some reader holds its future. This variable holds
+    // the future until `keep` below has saved the answer. Otherwise a reader that came in between
+    // would send a second request.
     let shared_request;
     let reply = match &dependency {
         Some(dependency) if is_watch_live => match dependency.look_up(request) {
-            Lookup::Known(found) => return Ok(hand_out(context, id, found)),
+            Lookup::Known(found) => return Ok(json_for_handler(context, id, found)),
             Lookup::Requested(request) => {
                 shared_request = request;
                 shared_request.clone().await
@@ -268,7 +271,8 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
             _ => return Err(failure.into()),
         },
     };
-    // While the watch is down, this read is the only way for other readers to learn of a change.
+    // Wake the object's other readers if this reply shows a change. While the watch is down, they
+    // have no other way to learn of the change.
     if was_read_before && let Some(watch) = watch {
         let seen = found.as_ref().map_or(Seen::NotListed, |object| Seen::Listed(object.version));
         cluster.tell_readers(watch, &name.key(), seen);
@@ -276,7 +280,7 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
     if let Some(dependency) = dependency {
         found = dependency.keep(found, reply.asked);
     }
-    Ok(hand_out(context, id, found))
+    Ok(json_for_handler(context, id, found))
 }
 
 /// Gets one object from the server. Nothing is sent until the future is polled.
@@ -286,8 +290,9 @@ async fn get(cluster: Arc<Cluster>, path: String) -> Reply {
     Reply { asked, object }
 }
 
-/// The JSON of what a read has found. Its secret values are noted before the handler gets them.
-fn hand_out(context: &Context, id: &ResourceId, found: Found) -> Option<Arc<[u8]>> {
+/// The JSON of the object that a read has found. The object's secret values are noted before the
+/// handler gets them.
+fn json_for_handler(context: &Context, id: &ResourceId, found: Found) -> Option<Arc<[u8]>> {
     let json = found?.json.text();
     let secrecy = context.call.readable.secret_kinds.of(id);
     if !secrecy.is_empty() {
@@ -298,7 +303,7 @@ fn hand_out(context: &Context, id: &ResourceId, found: Found) -> Option<Arc<[u8]
 
 /// Registers the handler as a reader of the object `name`. Returns `None` if a change of that
 /// object could not make the handler run again, as for a webhook.
-fn depend(
+fn register_reader(
     context: &Context,
     watch: &cluster::Resource,
     name: &ObjectName,
@@ -336,7 +341,8 @@ impl<K> Default for Refs<K> {
     }
 }
 
-/// For a unit test. `get` and `require` find these objects in any namespace.
+/// For a unit test: a `Refs` that has the given objects. `get` and `require` find these objects in
+/// any namespace.
 impl<K: Resource + Serialize> FromIterator<K> for Refs<K> {
     fn from_iter<I: IntoIterator<Item = K>>(objects: I) -> Self {
         let objects = objects.into_iter().filter_map(encode_for_test).collect();

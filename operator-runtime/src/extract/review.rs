@@ -27,7 +27,7 @@ pub struct Review {
 }
 
 impl Review {
-    /// For a unit test.
+    /// For a unit test: a request in which `user` performs `operation`.
     pub fn new(operation: Operation, user: impl Into<String>) -> Self {
         Self { data: ReviewData { operation, user: user.into(), ..ReviewData::default() } }
     }
@@ -56,7 +56,7 @@ impl Review {
         &self.data.user
     }
 
-    /// That user's groups.
+    /// The groups of the user who makes the request.
     pub fn groups(&self) -> &[String] {
         &self.data.groups
     }
@@ -97,15 +97,15 @@ impl Review {
         self
     }
 
-    /// For a unit test: adds to the user's extras.
+    /// For a unit test: adds a value under `key` to what `user_extra` returns.
     #[must_use]
     pub fn with_user_extra(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.data.user_extra.entry(key.into()).or_default().push(value.into());
         self
     }
 
-    /// Whether nothing will be stored. A handler with `side_effects = true` must then have no
-    /// side effects.
+    /// Whether the request is a dry run, so that nothing will be stored. A handler with
+    /// `side_effects = true` must then have no side effects.
     pub fn dry_run(&self) -> bool {
         self.data.dry_run
     }

@@ -6,8 +6,8 @@ use super::{Context, Extract, Needs};
 use crate::{error::short_name, handler::undeclared};
 
 /// A value that all handlers share: one given to [`Operator::state`](crate::Operator::state), or
-/// returned by an `on::startup` handler. If there is none of that type, the operator does not
-/// start.
+/// returned by an `on::startup` handler. If neither provides a value of type `T`, the operator does
+/// not start.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -23,7 +23,7 @@ use crate::{error::short_name, handler::undeclared};
 pub struct State<T>(Arc<T>);
 
 impl<T> State<T> {
-    /// For a unit test.
+    /// For a unit test: a `State` that holds this value.
     pub fn new(value: T) -> Self {
         Self(Arc::new(value))
     }

@@ -46,7 +46,8 @@ use crate::{
 /// ```
 #[derive(Clone, Default)]
 pub struct Steps {
-    /// `None` in a unit test, where nothing is written.
+    /// The handler's call, through which a finished step is stored. `None` in a unit test, where
+    /// nothing is written.
     context: Option<Context>,
     log: Arc<Mutex<StepLog>>,
     /// The time limit of each step.
@@ -108,6 +109,7 @@ impl Steps {
         Self::resuming(None, self.log.lock().finished.clone())
     }
 
+    /// The `Steps` of a new attempt. `finished` has the results of the earlier attempts' steps.
     fn resuming(context: Option<Context>, finished: BTreeMap<String, Value>) -> Self {
         let log = StepLog { finished, ids_used: BTreeSet::new() };
         Self { context, log: Arc::new(Mutex::new(log)), timeout: None }

@@ -8,8 +8,9 @@ use super::{Context, Extract, Needs};
 /// a daemon's object has stopped matching.
 ///
 /// A create, update or delete handler that returns `Ok` is recorded as finished. If it stops before
-/// its work is done, it must return an error, so that it runs again after a restart. An error during
-/// a shutdown does not count against `retries`. A daemon starts again after a restart in any case.
+/// its work is done, it must return an error, so that it runs again after a restart. An error
+/// during a shutdown does not count against `retries`. A daemon starts again after a restart in any
+/// case.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -31,7 +32,7 @@ impl Stop {
         self.0.cancelled().await;
     }
 
-    /// Sleeps, unless it is time to stop first. Returns whether to go on.
+    /// Sleeps for `duration`, and returns `true`. Returns `false` as soon as it is time to stop.
     pub async fn sleep(&self, duration: std::time::Duration) -> bool {
         self.0.run_until_cancelled(crate::clock::sleep(duration)).await.is_some()
     }

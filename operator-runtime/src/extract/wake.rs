@@ -49,14 +49,14 @@ enum Target {
 struct Reconcilers {
     cluster: Arc<Cluster>,
     resource: ResourceIndex,
-    /// The name of the function that wakes them, which their trigger shows.
+    /// The name of the function that has the `Wake`. The reconcilers see it in `Attempt::trigger`.
     woken_by: Arc<str>,
 }
 
 /// A name as [`Wake::object`] takes it: an [`ObjectName`], or a text like `name` or
 /// `namespace/name`.
 pub trait IntoObjectName {
-    /// The name.
+    /// Converts the value into an `ObjectName`.
     fn into_object_name(self) -> ObjectName;
 }
 
@@ -115,7 +115,7 @@ impl Reconcilers {
             Target::All => resource.store.entries(None),
             Target::Named(name) => entries_named(resource, name),
         };
-        // With several replicas, another replica may handle the object.
+        // Leave out the objects that another replica handles.
         entries
             .retain(|entry| entry.lock().current.as_ref().is_some_and(|object| object.is_ours()));
         let has_found_object = !entries.is_empty();
@@ -147,7 +147,7 @@ impl<K> Clone for Wake<K> {
     }
 }
 
-/// For a unit test.
+/// For a unit test: a `Wake` that only notes its calls, for `woken` and `woke_all`.
 impl<K> Default for Wake<K> {
     fn default() -> Self {
         Self { sink: Sink::Test(Arc::default()), kind: PhantomData }
