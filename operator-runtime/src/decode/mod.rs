@@ -46,7 +46,7 @@ impl<K: DeserializeOwned + Send + Sync + 'static> Decodable for K {}
 /// Decodes an object as a handler's type.
 #[derive(Clone, Copy)]
 pub(crate) struct Decoder {
-    /// The type. Handlers that take the same type share one decoded value.
+    /// The type that is decoded. Handlers that take the same type share one decoded value.
     pub(crate) id: TypeId,
     pub(crate) decode: fn(&[u8], BadStatus) -> Result<Decoded<Erased>, String>,
 }
@@ -63,10 +63,11 @@ pub(crate) enum BadStatus {
 /// An object as a user's type.
 pub(crate) struct Decoded<K> {
     pub(crate) object: K,
-    /// Members of the status were left out. A handler that has read such an object may want fewer
-    /// children than it should, so `Children::sync` prunes nothing after that read.
+    /// Whether members of the status were left out. A handler that makes a child for each item of
+    /// such a member would now ask for too few children, so `Children::sync` prunes nothing after
+    /// that read.
     pub(crate) is_partial: bool,
-    /// `Some`, with the reason, if the status has data and was left out whole.
+    /// Why the whole status was left out. `None` if the status was kept, or had no data to lose.
     pub(crate) lost_status: Option<LostStatus>,
 }
 
@@ -156,6 +157,7 @@ fn is_incomplete(error: &PathError) -> bool {
     INCOMPLETE.iter().any(|start| text.starts_with(start))
 }
 
+/// Whether the status itself lacks a required field, and not some struct inside the status.
 fn is_incomplete_status(error: &PathError) -> bool {
     error.path().to_string() == "status" && is_incomplete(error)
 }

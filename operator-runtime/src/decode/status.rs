@@ -15,9 +15,10 @@ use serde_path_to_error::Segment;
 
 use super::{PathError, is_incomplete, problem};
 
-/// Each removal decodes the object again, so a long list in which every item is bad would take too
-/// long. After this many removals, the whole top-level member of the status that has the error is
-/// removed. After twice as many, the whole status is removed.
+/// How many bad members are removed one by one. Each removal decodes the object again, so a long
+/// list in which every item is bad would take too long. After this many removals, the whole
+/// top-level member of the status that has the error is removed. After twice as many, the whole
+/// status is removed.
 const MOST_EXACT_REMOVALS: usize = 64;
 /// How many members of one map are tried, when an error does not say which member is bad.
 const MOST_SUSPECTS: usize = 64;
@@ -105,8 +106,8 @@ fn existing_path(object: &Value, error: &PathError) -> Vec<Step> {
 /// The member that causes `error`, if `path` leads to a map.
 ///
 /// For `#[serde(flatten)]` and for a tagged enum, serde reports only the path of the whole map. So
-/// the map's members are removed from a copy, one after another, until the error is a different
-/// one.
+/// the map's members are removed from a copy, one after another, until the error changes. The
+/// member that was removed last is then the bad member.
 fn find_bad_member(object: &Value, path: &[Step], error: &PathError, check: Check) -> Option<Step> {
     // No removal can supply a missing member.
     if is_incomplete(error) {
@@ -143,7 +144,7 @@ fn value_at<'a>(mut value: &'a mut Value, path: &[Step]) -> Option<&'a mut Value
     Some(value)
 }
 
-/// Returns the removed value, or `None` if there is nothing at `path`.
+/// Removes the value at `path`. Returns that value, or `None` if there is nothing at `path`.
 fn remove(object: &mut Value, path: &[Step]) -> Option<Value> {
     let (last, parents) = path.split_last()?;
     match (value_at(object, parents)?, last) {

@@ -23,7 +23,8 @@ use crate::error::short_name;
 pub struct Returned {
     /// The result as JSON for the status, or why it does not serialize.
     pub(crate) json: Option<serde_json::Result<Value>>,
-    /// The function has no result, as with `()`. In JSON that is null, and so is a result of `None`.
+    /// Whether the function has no result, as with `()`. `json` cannot tell, since both `()` and
+    /// `None` serialize as null.
     pub(crate) is_unit: bool,
     /// The places in the result that hold an enum, which JSON does not show. In the status, a new
     /// variant replaces the stored variant, and is not merged with it.
@@ -45,9 +46,10 @@ pub struct Callable {
     pub(crate) provides: Option<(TypeId, String)>,
 }
 
-/// A handler's return value after the generated code has read it (see `registry/returns.rs`). `T`
-/// is the type of the value that the handler provides for `State<T>`, or `()` if there is none.
-/// From `T`, [`callable`] learns what an `on::startup` handler provides without calling it.
+/// A handler's return value, once the generated code has converted ("read") it into a `Returned`.
+/// See `registry/returns.rs`. `T` is the type of the value that the handler provides for
+/// `State<T>`, or `()` if there is none. From `T`, [`callable`] learns what an `on::startup`
+/// handler provides without calling it.
 pub struct Read<T = ()>(pub(crate) Returned, PhantomData<fn() -> T>);
 
 impl<T> From<Returned> for Read<T> {

@@ -53,7 +53,8 @@ pub struct Context {
 /// The contents of a [`Context`], which can still be changed before the call begins.
 #[derive(Clone)]
 pub(crate) struct Call {
-    /// `None` for `on::login`, which runs before there is a client.
+    /// The running operator's client and stores. `None` for `on::login`, which runs before there is
+    /// a client.
     pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) states: States,
     pub(crate) on_call: Option<CallHook>,
@@ -67,16 +68,18 @@ pub(crate) struct Call {
     pub(crate) stop: CancellationToken,
     /// The handler's first parameter: the object, decoded as the handler's type.
     pub(crate) decoded: Erased,
-    /// Set if the call is about a stored object.
+    /// The stored object that the call is about, if it is about a stored object.
     pub(crate) scope: Option<ObjectScope>,
-    /// Set if the call is about an admission request.
+    /// The admission request that the call is about, if the handler is a webhook.
     pub(crate) admission: Option<Arc<Admission>>,
     /// The kinds that the handler can read, and which of their fields are secret.
     pub(crate) readable: Arc<Readable>,
-    /// Made on first use, since most calls meet no secret and have no text to scrub.
+    /// The secret values that the handler may have seen. This is made on first use, since most
+    /// calls meet no secret and have no text to scrub.
     pub(crate) secrets: OnceLock<Arc<Secrets>>,
-    /// Bad input to a method that returns no `Result`, such as a name with a `/` for
-    /// `Children::get`. The attempt fails with this message, whatever the handler returns.
+    /// The message about a *misuse*: bad input to a method that returns no `Result`, such as a name
+    /// with a `/` for `Children::get`. The attempt fails with this message, whatever the handler
+    /// returns.
     pub(crate) misuse: OnceLock<String>,
 }
 
@@ -100,7 +103,8 @@ impl Call {
     /// Pairs `patches` with the names of the status members in them that hold a secret value.
     ///
     /// If the server does not store a handler's result in the status, the result may be saved in
-    /// the record, the operator's annotation on the object. Secret members must stay out of there.
+    /// the record, the operator's annotation on the object. The members that are named here are
+    /// kept out of the record.
     pub(crate) fn changes(&self, patches: Vec<Patch>) -> Changes {
         let is_never_recorded = matches!(
             self.run.cause,
@@ -150,13 +154,13 @@ pub(crate) struct ObjectScope {
     /// What the object's handlers share about its children. `None` if the handler has no
     /// `Children`.
     pub(crate) parent_state: Option<Arc<Mutex<ParentState>>>,
-    /// The handler got the object without some members of its status, which do not decode.
+    /// Whether the handler got the object without some members of its status, which do not decode.
     pub(crate) is_partial: bool,
     /// The objects that the handler's reads have left out, such as those that do not decode. `None`
     /// if the handler has no `Children`.
     pub(crate) omissions: Option<Arc<Omissions>>,
-    /// What to add to the message if the handler ends in `Waiting`: which member it has been offered.
-    /// `None` if the handler has no `Members`.
+    /// Says which pod of its `Members` the handler has been offered to stop. The text is added to
+    /// the message if the handler ends in `Waiting`. `None` if the handler has no `Members`.
     pub(crate) wait_note: Option<Arc<Mutex<Option<String>>>>,
     /// The channel on which the handler asks the object's worker to store a [`Checkpoint`]. `None`
     /// for a daemon, which has no worker of its own.
@@ -164,7 +168,8 @@ pub(crate) struct ObjectScope {
     /// The secret values of the object's earlier calls. `None` if the handler cannot carry a value
     /// from one call to the next.
     pub(crate) earlier_secrets: Option<Arc<Mutex<Scrubber>>>,
-    /// `None` if no change of what the handler reads through `Refs` can make it run again.
+    /// The objects that the handler reads through `Refs`. `None` if no change of such an object can
+    /// make the handler run again.
     pub(crate) dependencies: Option<RunDependencies>,
 }
 
@@ -182,8 +187,8 @@ pub(crate) struct RunDependencies {
 pub(crate) enum Checkpoint {
     /// A finished step's id and result.
     Step(String, Value),
-    /// Something about the handler's children, such as the namespace in which a child is about to
-    /// be created.
+    /// A change to what is stored on the parent about its children, such as the namespace in which
+    /// a child is about to be created.
     Children(ChildRecordChange),
     /// What the handler has put into its `Edit` so far.
     Commit,

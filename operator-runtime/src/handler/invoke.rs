@@ -26,9 +26,9 @@ use crate::{
 
 /// The most bytes of a fault's message.
 const MESSAGE_LIMIT: usize = 4096;
-/// When the first warning about a call that has not ended is logged. Each later warning comes after
-/// four times as long.
-const SLOW: Duration = Duration::from_secs(30);
+/// When the first warning about a call that has not ended is logged. Each later warning comes when
+/// the call has run four times as long: after 2 minutes, after 8 minutes, and so on.
+const FIRST_SLOW_WARNING: Duration = Duration::from_secs(30);
 
 /// Calls `function` within the time limit of the call, and counts the call in the metrics.
 pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Returned, Fault> {
@@ -74,10 +74,11 @@ fn outcome_label(fault: Option<&Fault>) -> &'static str {
     }
 }
 
-/// Logs a warning after [`SLOW`], and again at growing intervals, until the future is dropped.
+/// Logs a warning after [`FIRST_SLOW_WARNING`], and again at growing intervals, until the future is
+/// dropped.
 async fn warn_while_slow(context: &Context) -> Infallible {
     let began = tokio::time::Instant::now();
-    let mut running_for = SLOW;
+    let mut running_for = FIRST_SLOW_WARNING;
     loop {
         tokio::time::sleep_until(began + running_for).await;
         tracing::warn!(
@@ -132,7 +133,9 @@ async fn call(
     }
 }
 
-/// A handler that waits before it stops a member need not say which member that is.
+/// Adds to the message of a `Waiting` fault which member the handler was offered. `Members` offers
+/// a handler one pod to stop, and the handler may return `Waiting` until that is safe, without
+/// naming the pod itself.
 fn with_wait_note(mut fault: Fault, context: &Context) -> Fault {
     if matches!(fault.kind, FaultKind::Waiting(_))
         && let Some(slot) = context.call.scope.as_ref().and_then(|scope| scope.wait_note.as_ref())
@@ -164,7 +167,8 @@ fn find<E: std::error::Error + Send + Sync + 'static>(error: &anyhow::Error) -> 
     error.downcast_ref().or_else(|| error.chain().find_map(|cause| cause.downcast_ref()))
 }
 
-/// The failed request that `cause` stands for, if `cause` is our error or kube's.
+/// The failed request that `cause` stands for, if `cause` is the SDK's `Failure` or a
+/// `kube::Error`.
 fn api_failure(cause: &(dyn std::error::Error + 'static)) -> Option<Failure> {
     if let Some(failure) = cause.downcast_ref::<Failure>() {
         return Some(failure.clone());
@@ -189,6 +193,7 @@ fn fault_of(error: &anyhow::Error) -> Fault {
     Fault { kind, reason, message: describe(error) }
 }
 
+/// How to retry a handler whose error is a failed request to the API server.
 fn kind_of_failure(failure: &Failure) -> FaultKind {
     // Admission has denied the request, or the namespace is terminating. The server would refuse
     // the same request again.
@@ -203,8 +208,8 @@ fn kind_of_failure(failure: &Failure) -> FaultKind {
     }
 }
 
-/// The error chain on one line. An API error uses our text, since kube's quotes the whole reply
-/// twice.
+/// The error chain on one line. A failed request is described by the SDK's `Failure`, since the
+/// text of a `kube::Error` quotes the whole reply twice.
 fn describe(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();
     for cause in error.chain() {

@@ -62,7 +62,7 @@ pub struct Needs {
     pub(crate) caches: Vec<CacheKey>,
     /// The kind of each `Children`.
     pub(crate) children: Vec<ResourceId>,
-    /// Pods and claims, if the handler takes `Members`.
+    /// The kinds that `Members` reads, Pods and PersistentVolumeClaims, if the handler takes it.
     pub(crate) member_kinds: Vec<ResourceId>,
     /// The kind of each `Refs`.
     pub(crate) references: Vec<ResourceId>,
@@ -76,7 +76,8 @@ pub struct Needs {
     pub(crate) previous: Previous,
     /// The extractors that make sense only in a call about an object.
     pub(crate) bound_to_object: Vec<ObjectExtractor>,
-    /// What the handler does through `Client`. The namespaces are filled in later.
+    /// The permissions that the handler needs for its requests through `Client`. Their namespaces
+    /// are filled in later.
     pub(crate) rbac: Vec<Permission>,
     /// Each resource that an extractor names by type, and whether that type is namespaced.
     pub(crate) scopes: Vec<(ResourceId, bool)>,

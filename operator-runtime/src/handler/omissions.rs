@@ -11,8 +11,9 @@ use parking_lot::Mutex;
 
 /// The omissions of one call of a handler that has `Children`.
 pub(crate) struct Omissions {
-    /// A daemon is one endless call, so an omission cannot last until the end of the call. Once a
-    /// `sync` has reported the omission, the daemon's next read through that extractor clears it.
+    /// Whether the handler is a daemon. An omission normally lasts until the end of the call, but a
+    /// daemon is one endless call, and would never prune again. Once a `sync` has reported the
+    /// omission, the daemon's next read through that extractor clears it.
     is_daemon: bool,
     /// At most one omission for each type of extractor.
     noted: Mutex<Vec<Omission>>,
@@ -21,7 +22,7 @@ pub(crate) struct Omissions {
 struct Omission {
     /// The type of the extractor, such as `Cache<Pod>`.
     extractor: TypeId,
-    /// Names the object and the cause.
+    /// The text that names the object that was left out, and the cause.
     description: String,
     /// A `sync` has already skipped its pruning because of this omission.
     is_reported: bool,

@@ -6,6 +6,7 @@
 use operator_core::status::Patch;
 use parking_lot::Mutex;
 
+/// Receives the patches of one call's `Edit`.
 pub(crate) enum PatchSink {
     /// The patches wait here, and are written with the handler's next step or its outcome.
     Collected(Mutex<Vec<Patch>>),

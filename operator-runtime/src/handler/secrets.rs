@@ -27,12 +27,14 @@ use crate::{cluster::Cluster, plan_mode, store::StoreEntry};
 
 /// Once a [`Noted`] holds this much JSON, its oldest objects are forgotten.
 const MOST_NOTED_BYTES: usize = 32 << 20;
-/// A handler can carry a value into a later call, as in a `Memo`, so values are remembered across
-/// calls. That needs each object to be decoded at once, which is too slow for a whole `Cache`. So
-/// only this many bytes of JSON are decoded for it. Objects from `Refs` are always decoded.
+/// How many bytes of a call's noted JSON have their secret values remembered for later calls.
+///
+/// A handler can put a password into a `Memo`, and quote it in a later call. To remember a value,
+/// its object must be decoded as soon as it is read, which is too slow for a whole `Cache`. Objects
+/// from `Refs` do not count against this limit.
 const MOST_REMEMBERED_BYTES: usize = 256 << 10;
-/// A shorter value is likely a user name, a port or a word like `true`, which Secrets also hold.
-/// See [`Secrets::are_in`].
+/// The least length of a value that is likely a password. A shorter value is likely a user name, a
+/// port or a word like `true`, which Secrets also hold. See [`Secrets::are_in`].
 const SHORTEST_LIKELY_SECRET: usize = 12;
 /// Stands in for a condition's reason that holds a secret value.
 const HIDDEN_REASON: &str = "Hidden";
@@ -51,7 +53,7 @@ pub(crate) struct Readable {
 /// The secret values of the call's own object, and of every object that the call was handed.
 #[derive(Default)]
 pub(crate) struct Secrets {
-    /// `None` if the call is about no stored object.
+    /// The object that the call is about. `None` if the call is about no stored object.
     own: Option<OwnObject>,
     /// The objects that the handler has asked for by name, through `Refs`.
     referenced: Mutex<Noted>,
@@ -166,8 +168,8 @@ impl Secrets {
         }
     }
 
-    /// Notes a later state of the call's own object. Only its values are stored, since a daemon
-    /// sees any number of states that have the same values.
+    /// Notes a later state of the call's own object. Only the secret values are stored, and not the
+    /// JSON, since a daemon may see any number of states that have the same values.
     pub(crate) fn note_own_state(&self, json: &[u8]) {
         if let Some(own) = &self.own
             && !own.secrecy.is_empty()
@@ -210,10 +212,11 @@ impl Secrets {
         }
     }
 
-    /// Removes secret values from a condition's reason. A valid reason stays valid.
+    /// Removes secret values from a condition's reason. A valid reason that holds a secret is
+    /// replaced whole, since the brackets of `[hidden]` would make the reason invalid.
     pub(super) fn scrub_reason(&self, reason: &mut String) {
         if check_reason(reason).is_err() {
-            // This reason will not be stored, but the warning about it quotes it.
+            // An invalid reason is not stored, but a warning quotes it.
             *reason = self.scrub(reason);
         } else if self.are_in(reason) {
             *reason = HIDDEN_REASON.into();
@@ -245,11 +248,13 @@ impl Secrets {
         is_found
     }
 
+    /// Whether `value` is long enough to be a password, and the call's own object does not show it.
     fn is_likely_secret(&self, value: &str) -> bool {
         let is_public = self.own.as_ref().is_some_and(|own| own.shows(value));
         value.len() >= SHORTEST_LIKELY_SECRET && !is_public
     }
 
+    /// Visits the call's own object, and each object that the handler has read through `Refs`.
     fn for_own_and_referenced(&self, mut visit: impl FnMut(&Secrecy, &Value)) {
         if let Some(own) = &self.own {
             own.for_each_state(&mut visit);

@@ -2,8 +2,8 @@
 
 use operator_core::{object::Object, planner::Trigger};
 
-/// Adds the object and the handler to each log line. The span's level is ERROR, so that no filter
-/// drops it.
+/// Adds the object and the handler to each log line. The span's level is ERROR, so that no setting
+/// of `RUST_LOG` leaves the span out.
 pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
     triggered_span(object, handler, None)
 }
