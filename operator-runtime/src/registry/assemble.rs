@@ -46,6 +46,7 @@ impl Registry {
             Some(names) => Some(KopfKeys::new(names, &name).map_err(Error::Setup)?),
             None => None,
         };
+        // The handlers for the whole process, such as `on::startup`, which have no object.
         let mut process = Vec::new();
         let mut webhooks = Vec::new();
         for function in functions {
@@ -70,8 +71,8 @@ impl Registry {
         Ok(registry)
     }
 
-    /// Adds one entry to `by_resource`. Its links to other watches stay empty until all watches
-    /// have been added.
+    /// Adds one entry to `by_resource`. The entry's links to other watches stay empty until
+    /// `link_dependencies` fills them in.
     fn add_watch(&mut self, config: &Config, id: ResourceId, view: View, watch: SharedWatch) {
         let SharedWatch { mut handlers, indexers, caches, selection } = watch;
         let makes_children =
@@ -122,7 +123,8 @@ impl Registry {
     fn rules_for(&self, config: &Config, id: &ResourceId, functions: &[Function]) -> Rules {
         let mut handlers = Vec::new();
         for (position, function) in functions.iter().enumerate() {
-            // The planner reorders its handlers, and `tag` leads back to the function.
+            // The planner reorders its handlers, so `tag` keeps the function's position in
+            // `functions`.
             handlers.push(Handler { tag: position, ..function.handler.clone() });
         }
         let own_crd = config.crds.iter().find(|crd| crd.id == *id);

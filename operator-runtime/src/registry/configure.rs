@@ -1,9 +1,9 @@
 //! Applies the settings that override the attributes' options at start-up:
 //! `Operator::default_backoff` and `Operator::configure`.
 //!
-//! One `.configure` can name several handlers, because stacked attributes share their function's
-//! name. Each of those handlers gets the options that its own attribute takes. An option that none
-//! of them takes is an error.
+//! One `.configure` can name several handlers, because a function with several attributes makes one
+//! handler for each, and all have the function's name. Each of those handlers gets the options that
+//! its own attribute takes. An option that none of them takes is an error.
 
 use operator_core::{
     planner::{Handler, HandlerKind, Period, Timer},
@@ -114,7 +114,8 @@ fn override_selectors(handler: &mut Handler, options: &HandlerOptions) -> Result
         filter.field_selector = fields.parse::<FieldSelector>().map_err(|why| why.to_string())?;
     }
     // Another installation of the same program may set other selectors, such as `shard=b`. So the
-    // planner notes these selectors in an object's record, to tell which installation has it.
+    // planner notes these selectors in an object's record, to tell which installation handles the
+    // object.
     let selectors = Selectors {
         labels: filter.labels.to_string(),
         annotations: filter.annotations.to_string(),

@@ -1,9 +1,9 @@
 //! Which watches each function depends on, besides the watch of its own object.
 //!
 //! A function reads other resources through `Cache`, `Index`, `Children` and `watches(..)`. It must
-//! not run before those resources have been listed, or it would take a missing entry for a missing
-//! object. In the other direction, a change of a child or of a watched object must wake the objects
-//! that depend on it.
+//! not run before those resources have been listed, or it would conclude that an object does not
+//! exist when the object is only not listed yet. In the other direction, a change of a child or of
+//! a watched object must wake the objects that depend on it.
 //!
 //! `Registry::new` makes these links once, after all watches have been added. A [`ResourceIndex`]
 //! is the position of a watch in `Registry::by_resource`.
@@ -40,7 +40,7 @@ impl Registry {
         }
     }
 
-    /// Notes what the handlers of `own` read through `Cache` and `Index`.
+    /// Links `own` to each watch that its handlers read through `Cache` and `Index`.
     fn link_reads(&mut self, own: ResourceIndex) {
         let mut read = BTreeSet::new();
         for function in &self.by_resource[own.0].handlers {
@@ -64,7 +64,8 @@ impl Registry {
     }
 
     /// Links `own` to each resource on which its reconcilers have a `watches(..)`, and lists each
-    /// such reconciler as a [`Follower`] of that resource.
+    /// such reconciler as a [`Follower`] of that resource. It also links `own` to the watches that
+    /// its handlers' `Members` read.
     fn link_followers(&mut self, own: ResourceIndex) {
         let functions = &self.by_resource[own.0];
         let mut links = Vec::new();
@@ -76,7 +77,8 @@ impl Registry {
                 }
             }
         }
-        let member_kinds = functions.handlers.iter().flat_map(|it| self.member_kinds_of(it));
+        let member_kinds =
+            functions.handlers.iter().flat_map(|function| self.member_kinds_of(function));
         let mut all_watched: BTreeSet<_> = member_kinds.collect();
         for (watched, follower) in links {
             all_watched.insert(watched);

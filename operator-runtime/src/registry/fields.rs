@@ -4,8 +4,11 @@
 //! A handler of a misspelt field would never run. For the operator's own CRDs, `registry/check/`
 //! refuses such a field without a cluster. For other custom resources only the cluster has the
 //! schema, in its OpenAPI document. That schema may be older or newer than the one the user wrote
-//! for, so a missing field is only a warning. That document also shows whether a subresource leads
-//! past a webhook.
+//! for, so a missing field is only a warning.
+//!
+//! The OpenAPI document also lists the resource's subresources. So this file also warns if a field
+//! that a webhook validates can be changed through a subresource, for which the webhook is not
+//! called.
 
 use std::collections::BTreeSet;
 
@@ -22,9 +25,9 @@ use crate::config::{Config, schema};
 const KIND_KEY: &str = "x-kubernetes-group-version-kind";
 
 impl Registry {
-    /// A warning for each field that an installed schema lacks, or that can be changed past its
-    /// validator. Every user may read the OpenAPI documents, so this needs no RBAC rule. A document
-    /// that cannot be read gives no warning.
+    /// A warning for each field that an installed schema lacks, or that a subresource can change
+    /// without a call of the webhook that validates the field. Every user may read the OpenAPI
+    /// documents, so this needs no RBAC rule. A document that cannot be read gives no warning.
     pub(crate) async fn unknown_fields(&self, api: &Api, config: &Config) -> Vec<String> {
         let functions: Vec<_> = self.functions().filter(|function| has_fields(function)).collect();
         let resources: BTreeSet<_> =
@@ -49,7 +52,9 @@ impl Registry {
         warnings
     }
 
-    /// The document does not say which field `scale` changes, so the usual field is assumed.
+    /// A warning if `function` validates a field that the resource's `scale` or `status` can change
+    /// without calling it. The document does not say which field `scale` changes, so
+    /// `spec.replicas` is assumed.
     fn bypass_warning(
         &self,
         function: &Function,
@@ -101,6 +106,7 @@ fn first_kind(schema: &Value) -> Option<&Value> {
     schema.get(KIND_KEY)?.get(0)
 }
 
+/// A warning for each field that `function` names and `schema` lacks.
 fn warnings_for(function: &Function, id: &ResourceId, schema: &Value) -> Vec<String> {
     let mut warnings = Vec::new();
     for field in &function.handler.filter.fields {

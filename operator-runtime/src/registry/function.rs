@@ -45,10 +45,10 @@ pub(crate) struct Function {
     pub(crate) grace: Duration,
     /// The labels of the function's metrics.
     pub(crate) labels: Arc<HandlerLabels>,
-    /// The option `sensitive`.
+    /// The fields that the option `sensitive` marks as secret.
     pub(super) sensitive: Vec<FieldPath>,
-    /// Which fields are secret in the objects that the function can read. That depends on all
-    /// functions, so it is set once all of them exist.
+    /// Which fields are secret in the objects that the function can read. Any other function may
+    /// mark a field as `sensitive`, so `secrets::set_readable` sets this once all functions exist.
     pub(super) readable: Arc<Readable>,
 }
 

@@ -3,8 +3,8 @@
 //! Like a handler, such a function takes an object and then extractors. But the macro sees only the
 //! function's name and not its parameters, so it cannot write the call. The traits [`Hook`] and
 //! [`Mapper`] do that instead. They are implemented for every function with up to eight extractors.
-//! Their parameter `Extractors` is the tuple of the extractors' types, which rustc infers, and
-//! which keeps those implementations from overlapping.
+//! The type parameter `Extractors` is the tuple of the extractors' types. rustc infers it, and
+//! without it the implementations for different numbers of extractors would overlap.
 
 use std::sync::Arc;
 
@@ -145,8 +145,9 @@ pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(
     registration: &mut Registration,
     function: F,
 ) {
-    // The map's needs count as the handler's, so that the runtime provides them. They are also
-    // noted apart, because a map may take fewer kinds of extractor than a handler.
+    // The map's needs count as the handler's, so that the runtime provides them. They are also kept
+    // on their own, so that `check/extractors.rs` can refuse an extractor that a handler may take
+    // and a map may not, such as `Edit`.
     F::declare(&mut registration.needs);
     let mut needs = Needs::default();
     F::declare(&mut needs);

@@ -59,7 +59,8 @@ fn can_hold_kstatus(version: &CrdSource) -> bool {
     })
 }
 
-/// Whether a condition's `type` is an enum, for which the server would refuse `Reconciling`.
+/// Whether the schema makes a condition's `type` an enum. The server would then refuse the
+/// conditions that kstatus adds, such as `Reconciling`.
 fn has_fixed_condition_types(version: &Value) -> bool {
     let status = &version["schema"]["openAPIV3Schema"]["properties"]["status"];
     status.pointer("/properties/conditions/items/properties/type/enum").is_some()

@@ -23,16 +23,17 @@ pub(crate) struct ObjectMatcher<'a> {
     /// The resource's functions, indexed by `Handler::tag`.
     functions: &'a [Function],
     json: Arc<[u8]>,
-    /// An earlier state of the object, to use if `json` does not decode. With it, the delete
-    /// handlers can still run for an object that a later edit has broken. Its metadata and its
-    /// status are replaced with those of `json`.
+    /// An earlier state of the object, to use if `json` does not decode. With the fallback, the
+    /// delete handlers can still run for an object that a later edit has broken. The fallback's
+    /// metadata and status are replaced with those of `json`.
     fallback: Option<Arc<[u8]>>,
     /// Whether the object nests more deeply than the JSON parser allows.
     is_too_deep: bool,
     /// The result for each type that has been tried.
     results: Vec<(TypeId, Result<Erased, String>)>,
+    /// Whether `json` has failed to decode as some type, so that `fallback` was tried.
     has_tried_fallback: bool,
-    /// Some type was decoded without the members of the status that do not fit it.
+    /// Whether some type was decoded without the members of the status that do not fit it.
     is_partial: bool,
     /// The types that decode only if the whole status is left out, each with the reason.
     lost_statuses: Vec<(TypeId, LostStatus)>,

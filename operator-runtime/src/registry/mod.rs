@@ -159,11 +159,13 @@ impl Functions {
         if names.all(|name| name == first) { Some(first) } else { None }
     }
 
-    /// The function whose `sync` may prune an adopted child of this kind: its sole maker, to which
-    /// alone the child can belong.
+    /// The name of the function whose `sync` may prune an adopted child of this kind, which is a
+    /// child that no handler of this operator has made. That is the only function that makes this
+    /// kind. If several functions make it, nothing says which of them the child belongs to.
     ///
-    /// A kind that holds data has none. The handler may call `sync` for its other Secrets before it
-    /// calls `ensure` for the password, and a pruned password is lost.
+    /// `None` for Secrets and PersistentVolumeClaims, whose data cannot be made again. A handler
+    /// may call `sync` for its other Secrets before it calls `ensure` for the password, and a
+    /// pruned password is lost.
     pub(crate) fn pruner_of_adopted<'a>(&'a self, kind: &'a ResourceId) -> Option<&'a str> {
         if kind.holds_data() { None } else { self.sole_maker_of(kind) }
     }

@@ -56,6 +56,7 @@ pub struct Registration {
     pub(crate) is_typed: bool,
     /// Whether the first parameter is a `PartialObjectMeta`.
     pub(crate) metadata_only: bool,
+    /// The function of the option `when`, which says whether the handler takes an object.
     pub(crate) when: Option<Predicate>,
     pub(crate) watches: Vec<RelatedWatch>,
     /// For `on::index`: the type that the macro names after the function, which identifies the
@@ -132,9 +133,10 @@ pub enum FailurePolicy {
 
 /// One `watches(..)` of a reconciler.
 pub(crate) struct RelatedWatch {
-    /// The watched type.
+    /// The type of the watched objects.
     pub(crate) cache: CacheKey,
-    /// Without a `map`, a change of a watched object wakes every object of the reconciler.
+    /// Finds the reconciler's objects that a watched object concerns. Without a `map`, a change of
+    /// a watched object wakes every object of the reconciler.
     pub(crate) map: Option<Arc<Map>>,
     /// What the extractors of `map` need.
     pub(crate) needs: Needs,

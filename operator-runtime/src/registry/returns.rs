@@ -24,10 +24,11 @@ use crate::{
     handler::callable::{Read, Returned},
 };
 
-/// The handler returned a `Result`.
+/// What `__shape` returns if the handler returned a `Result`.
 pub struct IsResult;
 
-/// The handler returned anything but a `Result`.
+/// What `__shape` returns if the handler returned anything but a `Result`. `__content` also returns
+/// it, for a result that is not a Kubernetes object.
 pub struct IsPlain;
 
 /// Gives a `Result` the method `__shape`.
@@ -70,7 +71,7 @@ impl IsPlain {
     }
 }
 
-/// The handler returned a whole Kubernetes object.
+/// What `__content` returns if the handler returned a whole Kubernetes object.
 pub struct IsObject<K>(PhantomData<K>);
 
 /// Gives the method `__content` to a result that is a Kubernetes object. This works like `__shape`.
@@ -131,7 +132,8 @@ fn serialized(value: &impl Serialize) -> Returned {
 }
 
 /// What `on::reconcile` may return. `Form` is `Requeue` for the types that contain a `Requeue`, and
-/// `()` for a status alone. Rust infers it, and it only keeps the implementations from overlapping.
+/// `()` for a status alone. Rust infers `Form`, which only keeps the implementations from
+/// overlapping.
 #[diagnostic::on_unimplemented(
     message = "`on::reconcile` cannot return `{Self}`",
     note = "return nothing, a `Serialize` status, `Requeue`, or `(status, Requeue)`"

@@ -38,8 +38,8 @@ pub(super) struct Watches {
 }
 
 impl Watches {
-    /// The watches that `functions` read from. [`add_function`](Self::add_function) adds the watch
-    /// of a function's own objects.
+    /// Starts the list with the watches that `functions` read other objects from, as through a
+    /// `Cache`. [`add_function`](Self::add_function) adds the watch of a function's own objects.
     pub(super) fn read_by(
         config: &Config,
         operator: &OperatorName,
@@ -79,7 +79,7 @@ impl Watches {
         }
     }
 
-    /// Adds the watch for one `Operator::cache`.
+    /// Adds the watch for a cache that `Operator::cache` has narrowed with selectors.
     fn add_narrowed_cache(
         &mut self,
         cache: &CacheKey,
@@ -103,6 +103,7 @@ impl Watches {
     /// Adds the watches for a function's `Cache`s, `watches(..)`, `Children` and `Refs`.
     fn add_reads_of(&mut self, function: &Function, config: &Config) {
         for cache in function.caches() {
+            // `add_narrowed_cache` has already added the watch of a narrowed cache.
             if config.narrows(cache) {
                 continue;
             }

@@ -47,7 +47,9 @@ fn check_wake(function: &Function, all: &[Function]) -> Result<(), String> {
     Ok(())
 }
 
-/// The `map` of a `watches(..)` runs to find the reconciler's objects, so it has no such object.
+/// The `map` of a `watches(..)` is called to find which of the reconciler's objects to wake. It is
+/// not called for one of those objects, so it cannot take an extractor that needs one, such as
+/// `Edit` or `Refs`.
 fn check_maps(function: &Function) -> Result<(), String> {
     let advice = "a map can take `State`, `Cache` and `Index`";
     for watch in &function.registration.watches {
@@ -74,6 +76,7 @@ fn check_object_extractors(function: &Function) -> Result<(), String> {
     Ok(())
 }
 
+/// Whether a function with this attribute can take this extractor.
 fn supplies(attribute: Attribute, extractor: ObjectExtractor) -> bool {
     use ObjectExtractor::{Diff, Edit, Old, Review};
     match attribute {
@@ -85,7 +88,8 @@ fn supplies(attribute: Attribute, extractor: ObjectExtractor) -> bool {
 }
 
 /// `Cache`, `Index` and `Refs` rely on watches. Startup and login handlers run before the watches
-/// start. A watch itself waits for indexers, and for conversions through the API server.
+/// start. An `on::index` function runs while its watch is being filled. So may an `on::convert`
+/// function, which the API server calls to answer the watch's list.
 fn check_watches_have_started(function: &Function) -> Result<(), String> {
     let runs_before_watches = matches!(
         function.registration.attribute,
@@ -107,7 +111,7 @@ fn check_watches_have_started(function: &Function) -> Result<(), String> {
     Ok(())
 }
 
-/// A login handler runs before there is a client.
+/// Refuses `Client` and `Events` in a login handler, which runs before there is a client.
 fn check_client_exists(function: &Function) -> Result<(), String> {
     let needs = &function.registration.needs;
     if function.registration.attribute == Attribute::Login && (needs.client || needs.events) {
@@ -132,7 +136,8 @@ fn check_kind_of_request(function: &Function) -> Result<(), String> {
     Ok(())
 }
 
-/// `Steps` stores each finished step with the handler's progress on the object.
+/// Refuses `Steps` in a handler whose progress is not stored on the object, such as a reconciler.
+/// The finished steps are stored with that progress.
 fn check_steps(function: &Function) -> Result<(), String> {
     if function.registration.needs.steps && !function.handler.kind.is_recorded() {
         let problem =
@@ -142,8 +147,9 @@ fn check_steps(function: &Function) -> Result<(), String> {
     Ok(())
 }
 
-/// `Diff` and `Old` compare with a previous state, which an admission request has too. A function
-/// with stacked attributes may take them if any one of its attributes allows that.
+/// Refuses `Diff` and `Old` in a function that has no previous state to compare with. Only create,
+/// update, field and admission handlers may take them. A function with several attributes may take
+/// them if one of its attributes is `on::create`, `on::update` or `on::field`.
 fn check_previous_state(function: &Function, all: &[Function]) -> Result<(), String> {
     let registration = &function.registration;
     if registration.needs.previous == Previous::Nothing || registration.attribute.is_admission() {
@@ -170,7 +176,8 @@ fn check_types_match_the_object(function: &Function) -> Result<(), String> {
     Ok(())
 }
 
-/// `Index<f>` compiles even if `Operator::module` leaves out the module of `f`.
+/// Refuses an `Index<f>` that nothing would fill. That parameter compiles even if
+/// `Operator::module` leaves out the module of `f`.
 fn check_indexes_exist(function: &Function, all: &[Function]) -> Result<(), String> {
     for (index_type, name) in &function.registration.needs.indexes {
         if !all.iter().any(|other| other.index_type() == Some(*index_type)) {

@@ -107,8 +107,9 @@ fn check_fields(function: &Function, crds: &[CrdSource]) -> Result<(), Error> {
     check_aliases(function, crd, "sensitive", &function.sensitive)
 }
 
-/// Refuses the `paths` of an option if they have only one name of a renamed field. An object that
-/// uses the other name would get past a webhook, or have its secret value recorded.
+/// Refuses the `paths` of an option if they name a field that has a `#[serde(alias)]` by only one
+/// of its names. An object that uses the other name would get past a webhook, or have its secret
+/// value recorded.
 fn check_aliases(
     function: &Function,
     crd: &CrdSource,

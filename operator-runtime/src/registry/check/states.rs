@@ -13,7 +13,9 @@ use crate::{
 };
 
 impl Registry {
-    /// `given` has the values that were passed to `Operator::state`.
+    /// Fails if a function takes a `State<T>` that nothing has provided by then, or if a startup
+    /// handler provides a type a second time. `given` has the values that were passed to
+    /// `Operator::state`.
     pub(crate) fn check_states(&self, given: &States) -> Result<(), Error> {
         let mut available: HashSet<TypeId> = given.types().collect();
         for login in self.process_handlers(Attribute::Login) {

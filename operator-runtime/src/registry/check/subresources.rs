@@ -1,4 +1,5 @@
-//! Finds a validating webhook whose field can be changed without it.
+//! Finds a validating webhook that can be bypassed: the field that it validates can be changed
+//! through a subresource, and the webhook is then not called.
 //!
 //! `kubectl scale` and autoscalers change `spec.replicas` through the subresource `scale`, and
 //! controllers change a status through `status`. The API server does not send those requests to a
@@ -49,9 +50,9 @@ impl Subresource {
         ]
     }
 
-    /// Says what to add, if `function` validates a field that this subresource changes and none of
-    /// `all` validates the subresource. The text continues a sentence that begins with the
-    /// function's name.
+    /// Describes the bypass and the webhook to add, if `function` validates a field that this
+    /// subresource changes and none of `all` validates the subresource. The text continues a
+    /// sentence that begins with the function's name.
     pub(in crate::registry) fn bypasses(
         &self,
         function: &Function,
@@ -79,6 +80,8 @@ impl Subresource {
     }
 }
 
+/// Whether `function` validates updates of `subresource` of the resource `id`. With `None`, that is
+/// updates of the resource itself.
 fn validates_updates(function: &Function, id: &ResourceId, subresource: Option<&str>) -> bool {
     let options = &function.registration.options;
     function.registration.attribute == Attribute::Validate
@@ -87,15 +90,17 @@ fn validates_updates(function: &Function, id: &ResourceId, subresource: Option<&
         && (options.operations.is_empty() || options.operations.contains(&"UPDATE"))
 }
 
-/// Says what to add for `function`, which is one of `all`. This covers built-in resources and the
-/// operator's own CRDs. Only the cluster knows the subresources of any other resource.
+/// Fails if a subresource bypasses `function`, which is one of `all`. This covers built-in
+/// resources and the operator's own CRDs. Only the cluster knows the subresources of any other
+/// resource.
 pub(super) fn check(
     function: &Function,
     all: &[Function],
     crds: &[CrdSource],
 ) -> Result<(), String> {
     let Some(id) = function.resource_id() else { return Ok(()) };
-    // Deriving a CRD takes time, so that is done only for a function that may be concerned.
+    // Deriving a CRD takes time, so that is done only for a function that validates updates of
+    // particular fields.
     if !validates_updates(function, id, None) || function.handler.filter.fields.is_empty() {
         return Ok(());
     }
@@ -111,8 +116,9 @@ pub(super) fn check(
     Ok(())
 }
 
-/// What to add for `function`, if it validates Pods. These are only warnings, since a validator of
-/// the containers' images, say, has nothing to fear from a resize.
+/// A warning for each subresource of Pods that bypasses `function`, if `function` validates Pods.
+/// These are only warnings, since a validator of the containers' images, say, has nothing to fear
+/// from a resize.
 pub(in crate::registry) fn warnings_for_pods(function: &Function, all: &[Function]) -> Vec<String> {
     if !function.resource_id().is_some_and(|id| id.group.is_empty() && id.plural == "pods") {
         return Vec::new();
@@ -124,6 +130,7 @@ pub(in crate::registry) fn warnings_for_pods(function: &Function, all: &[Functio
         .collect()
 }
 
+/// The `scale` and the `status` of a built-in resource, as far as the resource has them.
 fn of_built_in(id: &ResourceId) -> Vec<Subresource> {
     let mut subresources = Vec::new();
     if SCALABLE.contains(&(id.group.as_str(), id.plural.as_str())) {
@@ -135,6 +142,7 @@ fn of_built_in(id: &ResourceId) -> Vec<Subresource> {
     subresources
 }
 
+/// The subresources that one of the operator's own CRDs declares.
 fn of_own_crd(crd: &CrdSource) -> Vec<Subresource> {
     let mut subresources = Vec::new();
     // A type with no valid CRD is reported when its CRD is printed or installed.
