@@ -35,7 +35,8 @@ pub(crate) struct CrdSource {
     pub(crate) id: ResourceId,
     /// Makes a CRD with only this version. It may panic.
     derive: fn() -> CustomResourceDefinition,
-    /// Tells the aliases of the type's fields, which the derived CRD lacks.
+    /// Finds each `#[serde(alias)]` of the type's fields, which the derived CRD lacks. It does so
+    /// by calling the type's `Deserialize` with a *probe*, a deserializer that has no real data.
     probed: Probed,
 }
 
@@ -71,7 +72,9 @@ impl CrdSource {
         Ok(definition)
     }
 
-    /// `kubectl scale` and autoscalers know one name, and cannot write to an object with the other.
+    /// Refuses an alias on the field that the `scale` subresource changes. The CRD names only one
+    /// path for that field, so `kubectl scale` and autoscalers could not scale an object that uses
+    /// the other name.
     fn check_scale_has_no_alias(&self, replicas_path: &str) -> Result<(), Error> {
         let path = FieldPath::of(replicas_path.split('.').skip(1));
         let Some(other) = self.other_names(&path).pop() else { return Ok(()) };
@@ -81,6 +84,7 @@ impl CrdSource {
         )))
     }
 
+    /// The `derived` schema as JSON, with a field added for each `#[serde(alias)]`.
     fn with_aliases(&self, derived: &JSONSchemaProps) -> Value {
         let mut schema = json!(derived);
         // A hand-written `Deserialize` may panic at the probe's errors. The aliases that have been
@@ -112,7 +116,7 @@ impl CrdSource {
         schema::other_names(&schema, field.keys())
     }
 
-    /// The schema as kube derives it, with the aliases but without our corrections.
+    /// The schema as kube derives it, with the aliases but without the corrections of `make_exact`.
     pub(crate) fn derived_schema(&self) -> Option<Value> {
         let definition = panic::catch(self.derive).ok()?;
         Some(self.with_aliases(first_schema(&definition)?))
@@ -126,9 +130,10 @@ impl CrdSource {
         })
     }
 
-    /// The status's schema, if the status contains an enum, an alias or a map. The planner then needs
-    /// the schema, so that a result does not mix the fields of two variants or two names of one
-    /// field, and so that a map can lose single keys where a struct cannot.
+    /// The status's schema, if the status contains an enum, an alias or a map. The planner then
+    /// needs the schema to merge a handler's result into the stored status. Without it, the status
+    /// could end up with the fields of two variants, or with two names of one field. The schema
+    /// also tells a map, from which single keys can be removed, from a struct.
     pub(crate) fn status_for_planner(&self) -> Option<Value> {
         let status = self.derived_schema()?.pointer_mut("/properties/status")?.take();
         if has_variants(&status) || has_a_map(&status) { Some(status) } else { None }

@@ -15,7 +15,8 @@ use operator_core::{
 };
 
 /// Defines `HandlerOptions` from lines of the form `name: parameter's type => field's type`. Each
-/// line gives a field and a setter, and its name must be that of an option in the table.
+/// line gives a field and a setter, and its name must be that of an option in
+/// `operator_core::syntax::option`.
 macro_rules! handler_options {
     ($($(#[$doc:meta])* $name:ident: $parameter:ty => $field:ty,)*) => {
         /// Overrides for one handler's options; see
@@ -159,18 +160,18 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    fn none() -> HandlerOptions {
+    fn no_options() -> HandlerOptions {
         HandlerOptions::default()
     }
 
     #[test]
     fn an_option_that_the_attribute_would_refuse_is_refused() {
         for (options, attribute, name) in [
-            (none().interval(SECOND), Attribute::Create, "interval"),
-            (none().timeout(SECOND), Attribute::Daemon, "timeout"),
-            (none().deadline(SECOND), Attribute::Event, "deadline"),
-            (none().errors(Errors::Ignore), Attribute::Validate, "errors"),
-            (none().labels("app=db"), Attribute::Startup, "labels"),
+            (no_options().interval(SECOND), Attribute::Create, "interval"),
+            (no_options().timeout(SECOND), Attribute::Daemon, "timeout"),
+            (no_options().deadline(SECOND), Attribute::Event, "deadline"),
+            (no_options().errors(Errors::Ignore), Attribute::Validate, "errors"),
+            (no_options().labels("app=db"), Attribute::Startup, "labels"),
         ] {
             assert_eq!(options.check(&[attribute]), Err(format!("that handler has no `{name}`")));
         }
@@ -178,7 +179,7 @@ mod tests {
 
     #[test]
     fn each_of_stacked_attributes_gets_only_the_options_that_it_takes() {
-        let options = none().timeout(SECOND).grace(SECOND);
+        let options = no_options().timeout(SECOND).grace(SECOND);
         assert_eq!(options.check(&[Attribute::Create, Attribute::Daemon]), Ok(()));
         let create = options.taken_by(Attribute::Create);
         assert_eq!((create.timeout, create.grace), (Some(SECOND), None));
@@ -189,13 +190,13 @@ mod tests {
     #[test]
     fn zero_is_refused_only_where_a_value_must_be_positive() {
         let timer = [Attribute::Timer];
-        assert_eq!(none().retries(0).idle(Duration::ZERO).check(&timer), Ok(()));
+        assert_eq!(no_options().retries(0).idle(Duration::ZERO).check(&timer), Ok(()));
         assert_eq!(
-            none().concurrency(0).check(&timer).unwrap_err(),
+            no_options().concurrency(0).check(&timer).unwrap_err(),
             "`concurrency` must be at least 1"
         );
         assert_eq!(
-            none().interval(Duration::from_micros(999)).check(&timer).unwrap_err(),
+            no_options().interval(Duration::from_micros(999)).check(&timer).unwrap_err(),
             "`interval` must be at least 1ms"
         );
     }
@@ -203,7 +204,7 @@ mod tests {
     #[test]
     fn a_timer_cannot_be_given_an_interval_and_a_cron() {
         assert_eq!(
-            none().interval(SECOND).cron("0 3 * * *").check(&[Attribute::Timer]).unwrap_err(),
+            no_options().interval(SECOND).cron("0 3 * * *").check(&[Attribute::Timer]).unwrap_err(),
             "a timer has an `interval` or a `cron`, not both"
         );
     }

@@ -30,17 +30,20 @@ pub use self::{cache::CacheOptions, handler_options::HandlerOptions};
 /// A digest key of fewer bytes than this could be guessed.
 const SHORTEST_DIGEST_KEY: usize = 16;
 
-/// Each shard is a Lease that is renewed every two seconds, so this bounds those requests.
+/// The highest `--shards`. Each shard is a Lease that is renewed every two seconds, so more shards
+/// would mean too many requests.
 const MOST_SHARDS: u32 = 64;
 
-/// A shorter Lease would be lost to one slow request, and a longer one would stall a failover.
+/// The allowed values of `--lease-duration`. A shorter Lease would be lost to one slow request, and
+/// a longer one would stall a failover.
 const LEASE_DURATIONS: RangeInclusive<Duration> =
     Duration::from_secs(2)..=Duration::from_secs(3600);
 
 /// The highest `concurrency`.
 const MOST_WORKERS: usize = 10_000;
 
-/// Most fields are set by the `Operator` method of the same name, which documents them.
+/// All settings of one operator. Most fields are set by the `Operator` method of the same name,
+/// which documents them.
 pub(crate) struct Config {
     pub(crate) name: String,
     /// The modules whose handlers the operator takes. If there is none, it takes all handlers.
@@ -65,21 +68,25 @@ pub(crate) struct Config {
     /// Where the health server listens, from `Operator::health_addr`.
     pub(crate) health: Address,
     pub(crate) webhooks: webhooks::Settings,
-    /// `None` if this replica handles every object without taking a Lease.
+    /// How the replicas share the objects: by a leader, or by shards. `None` if this replica
+    /// handles every object without taking a Lease.
     pub(crate) election: Option<Mode>,
-    /// Neither the program nor a flag has said whether to have an election, so a pod has one.
+    /// Whether both the program and the flags have left the election unset. An operator in a pod
+    /// then elects a leader; see `assume_a_pod`.
     pub(crate) election_is_default: bool,
     /// Whether a local run takes the work from the deployed replicas. Only `--take-over` sets it.
     pub(crate) take_over: bool,
     pub(crate) lease_duration: Duration,
-    /// `None` for the namespace of the pod or of the kubeconfig's context.
+    /// The operator's own namespace, which has its Leases. `None` for the namespace of the pod or
+    /// of the kubeconfig's context.
     pub(crate) own_namespace: Option<String>,
     /// The names that the kopf operator of `Operator::adopt_kopf` used.
     pub(crate) kopf: Option<Kopf>,
     pub(crate) adopt_children: bool,
     /// The resources that the operator can work without.
     pub(crate) optional: Vec<ResourceId>,
-    /// The resources that `Operator::kstatus` names. `KstatusKinds` adds those with it by default.
+    /// The resources that `Operator::kstatus` names. `KstatusKinds` adds the resources that get
+    /// kstatus by default.
     pub(crate) kstatus: Vec<ResourceId>,
     #[cfg(feature = "metrics")]
     pub(crate) metrics: crate::metrics::user::UserMetrics,
@@ -121,7 +128,8 @@ impl Config {
         }
     }
 
-    /// Turns leader election on or off. Shards stay either way, since they need their own election.
+    /// Turns leader election on or off. If shards are set, they stay set either way, since each
+    /// shard always has an election.
     pub(crate) fn set_leader_elect(&mut self, is_on: bool) {
         self.election_is_default = false;
         if !matches!(self.election, Some(Mode::Shards(_))) {

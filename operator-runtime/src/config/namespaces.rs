@@ -15,7 +15,8 @@ use wildmatch::WildMatch;
 use crate::Error;
 
 const WILDCARDS: [char; 2] = ['*', '?'];
-/// A Lease is written every few seconds, so it names no long list of namespaces. In bytes.
+/// The most bytes of a scope's text in a Lease. A Lease is written every few seconds, so a longer
+/// text is replaced by its digest.
 const LONGEST_IN_A_LEASE: usize = 512;
 
 /// The scope as the user asked for it. A namespace must match both `names` and `selector`.
@@ -62,7 +63,7 @@ impl NamespaceFilter {
         let selector = Selector::for_labels(&self.selector)
             .map_err(|why| Error::Setup(format!("--namespace-selector: {why}")))?;
         self.selector = selector.to_string();
-        // The selector also becomes the webhooks' `namespaceSelector`, which compares no numbers.
+        // The selector also becomes the webhooks' `namespaceSelector`, which has no `<` or `>`.
         if self.selector.contains(['<', '>']) {
             return Err(Error::setup(
                 "--namespace-selector cannot have `<` or `>`, which webhooks lack; use `in`",
@@ -105,8 +106,8 @@ impl NamespaceFilter {
         Some(Self { names, selector: selector.into() })
     }
 
-    /// Whether the namespace `name` is in the scope. Without its `object`, which has its labels, the
-    /// selector is taken to match.
+    /// Whether the namespace `name` is in the scope. `object` is that Namespace, whose labels the
+    /// selector needs. If it is `None`, the selector is taken to match.
     pub(crate) fn may_cover(&self, name: &str, object: Option<&Object>) -> bool {
         let is_named = self.names.is_empty()
             || self.names.iter().any(|pattern| WildMatch::new(pattern).matches(name));

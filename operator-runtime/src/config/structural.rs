@@ -1,8 +1,9 @@
 //! Checks offline that a derived schema is *structural*, as Kubernetes requires of a CRD's schema.
 //!
 //! Some ordinary Rust types, such as tuples, sets and recursive structs, derive a schema that the
-//! API server refuses in terms of OpenAPI. The messages here name the field, and say what to change
-//! in the Rust type. Only the rules that a derived schema can break are checked.
+//! API server refuses, with a message that speaks only of OpenAPI. The messages here name the
+//! field, and say what to change in the Rust type. Only the rules that a derived schema can break
+//! are checked.
 
 use serde_json::Value;
 
@@ -59,7 +60,8 @@ fn check_at(schema: &Value, path: &str) -> Result<(), String> {
     check_at(&schema["additionalProperties"], &format!("{path}.*"))
 }
 
-/// A structural schema gives each field exactly one JSON type, and gives it in place.
+/// Says what is wrong with the type of this field, if anything. A structural schema gives each
+/// field exactly one JSON type, and has no `$ref`.
 fn type_problem(schema: &Value) -> Option<String> {
     // kube inlines every type that it can, so a reference that remains is to a recursive type.
     if let Some(reference) = schema["$ref"].as_str() {
@@ -94,7 +96,8 @@ fn has_variant_with_own_type(schema: &Value) -> bool {
     false
 }
 
-/// The maps and lists that JSON Schema can describe and a CRD cannot.
+/// Says what is wrong if this field is a map or a list that JSON Schema can describe and a CRD
+/// cannot.
 fn collection_problem(schema: &Value) -> Option<String> {
     let items = &schema["items"];
     let is_tuple = items.is_array() || (schema["type"] == "array" && items.is_null());

@@ -31,6 +31,7 @@ pub(crate) const CONFIGURATIONS: [&str; 2] =
 
 /// How long a self-issued certificate lasts by default.
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(90 * 24 * 3600);
+/// The allowed values of `--webhook-cert-lifetime`.
 const LIFETIMES: RangeInclusive<Duration> =
     Duration::from_secs(20)..=Duration::from_secs(3650 * 24 * 3600);
 
@@ -201,8 +202,9 @@ pub(crate) fn service_name(operator: &str) -> String {
 }
 
 impl Endpoint {
-    /// The name of the webhook configurations. A local run has its own, named after its URL, so
-    /// that the next run at that URL replaces the configurations that a crash left behind.
+    /// The name of the webhook configurations. A local run has its own configurations, named after
+    /// its URL, so that the next run at that URL replaces the configurations that a crash left
+    /// behind.
     pub(crate) fn configuration(&self, operator: &str) -> String {
         match self {
             Self::Url { base, .. } => {
@@ -247,12 +249,13 @@ impl Endpoint {
     }
 }
 
-/// The ClusterRole that lets an operator write its webhook configurations, and that owns them.
+/// The name of the ClusterRole that lets an operator write its webhook configurations. That role is
+/// also their owner, so deleting the role deletes the configurations.
 pub(crate) fn role_name(operator: &str, own_namespace: &str) -> String {
     format!("{operator}:{own_namespace}:webhooks")
 }
 
-/// The Secret through which the replicas behind a Service share their certificates.
+/// The name of the Secret through which the replicas behind a Service share their certificates.
 pub(crate) fn secret_name(service: &str) -> String {
     format!("{service}-webhook-tls")
 }

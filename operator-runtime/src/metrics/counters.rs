@@ -35,8 +35,9 @@ const RUN_OUTCOMES: [&str; 4] = ["success", "waiting", "error", "permanent"];
 /// `contested` when another writer keeps changing it.
 const CHILD_ACTIONS: [&str; 5] = ["created", "applied", "replaced", "pruned", "contested"];
 
-/// What `Members` has done: a member was `restarted` or `removed` by its handler, a pod that could not
-/// start was `replaced`, or a claim was `grown`.
+/// The values of the label `action` for the `Members` extractor, whose *members* are the pods of a
+/// stateful application. A member was `restarted` or `removed` by its handler, a pod that could not
+/// start was `replaced`, or a PersistentVolumeClaim was `grown`.
 const MEMBER_ACTIONS: [&str; 4] = ["restarted", "removed", "replaced", "grown"];
 
 /// The outcome of a call of `Wake` that found an object, and queued it.
@@ -151,7 +152,7 @@ impl Metrics {
         }
     }
 
-    /// Counts a call of `Wake`, by which a program asks for an object's handlers to run again.
+    /// Counts a call of `Wake`, by which a program asks for an object's reconcilers to run again.
     pub(crate) fn woke(&self, resource: &str, has_queued_object: bool) {
         let outcome = if has_queued_object { WAKE_QUEUED } else { WAKE_DROPPED };
         self.wakes.get_or_create(&wake_labels(resource, outcome)).inc();
@@ -164,7 +165,7 @@ impl Metrics {
         }
     }
 
-    /// `action` is one of [`CHILD_ACTIONS`].
+    /// Counts an action on a child. `action` is one of [`CHILD_ACTIONS`].
     pub(crate) fn count_child(&self, resource: &str, action: &'static str) {
         self.children.get_or_create(&child_labels(resource, action)).inc();
     }
@@ -176,7 +177,7 @@ impl Metrics {
         }
     }
 
-    /// `action` is one of [`MEMBER_ACTIONS`].
+    /// Counts an action on a member. `action` is one of [`MEMBER_ACTIONS`].
     pub(crate) fn count_member(&self, action: &'static str) {
         self.members.get_or_create(&[("action", action)]).inc();
     }

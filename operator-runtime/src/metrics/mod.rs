@@ -2,7 +2,7 @@
 //!
 //! - `counters.rs` has the series that are counted as things happen, such as handler runs. Without
 //!   the `metrics` feature, `absent.rs` takes its place and counts nothing.
-//! - `user.rs` has the metrics that a program adds.
+//! - `user.rs` has the metrics that a *program*, the user's own crate, adds.
 //! - `names.rs` keeps a program's metrics from taking the name of a built-in metric.
 //!
 //! The gauges are not here: `server/scrape.rs` computes them from the store at each scrape.
@@ -26,6 +26,6 @@ pub(crate) struct HandlerLabels {
     /// The resource that the handler is for. Empty for a handler that has no object, such as
     /// `on::startup`.
     pub(crate) resource: String,
-    /// The name of the handler.
+    /// The handler's key, such as `provision/create`.
     pub(crate) handler: String,
 }

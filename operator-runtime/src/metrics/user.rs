@@ -27,7 +27,7 @@ pub(crate) struct ObjectGauge {
     pub(crate) read: Box<ReadValue>,
 }
 
-/// Computes a gauge's value from an object's JSON. With `None`, the object has no series.
+/// Computes a gauge's value from an object's JSON. If it returns `None`, the object has no series.
 type ReadValue = dyn Fn(&[u8]) -> Option<f64> + Send + Sync;
 
 impl UserMetrics {
