@@ -3,8 +3,8 @@
 //!
 //! Each CRD is sent as a server-side apply, so an upgrade changes the CRD that is installed. A
 //! failure that may pass, such as an API server that is restarting, is retried until
-//! `give_up_after`. A CRD that the server refuses stops the operator, and so does one that would
-//! cost stored data.
+//! `give_up_after`. A CRD that the server refuses stops the operator, and so does a CRD that would
+//! lose stored data, as by dropping a field.
 
 use std::time::Duration;
 
@@ -29,17 +29,19 @@ use crate::{
 const SERVED_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const SERVED_POLLS: u32 = 50;
 
-/// The ways out, after a refusal to drop a field.
-const WAYS_OUT: &str = "To keep the installed CRD, start without --install-crds. To drop the field, \
-                        apply the output of the command `crds` yourself";
+/// The advice in the error for a CRD that is not installed because it would drop a field.
+const DROPPED_FIELD_ADVICE: &str = "To keep the installed CRD, start without --install-crds. To \
+                                    drop the field, apply the output of the command `crds` \
+                                    yourself";
 
+/// Applies each of `crds`, and waits a moment for the server to serve it.
 pub(super) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error> {
     let give_up_at = cluster.config.give_up_after.map(|limit| clock::now() + limit);
     // All are checked before any is applied, so that a refusal leaves every CRD as it is.
     for crd in crds {
         let check = || crd_losses::find(&cluster.api, crd);
         if let Some(loss) = (Attempts { cluster, crd, give_up_at, work: check }).run().await? {
-            let why = loss.explain(WAYS_OUT);
+            let why = loss.explain(DROPPED_FIELD_ADVICE);
             return Err(Error::Setup(format!("cannot install the CRD {}: {why}", crd.name)));
         }
     }
@@ -55,11 +57,13 @@ pub(super) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error
 
 /// Warns of each installed CRD that lacks something which this release's CRD has.
 pub(super) async fn warn_of_stale(cluster: &Cluster) {
-    // The server may not yet have published the schemas that were installed a moment ago.
+    // With `--install-crds`, the CRDs were applied a moment ago. The server may still publish their
+    // old schemas, which would give a false warning.
     if cluster.config.install_crds {
         return;
     }
-    // With a type that has no valid CRD, the user has written the CRD by hand.
+    // If no valid CRD can be derived from a type, the user has written the CRD by hand, and there
+    // is nothing to compare with.
     let Ok(crds) = crds_if_any(&cluster.config) else { return };
     for crd in crds {
         if let Some(lacking) = stale_crd(&cluster.api, &crd.id, &crd.value).await {
@@ -72,8 +76,9 @@ pub(super) async fn warn_of_stale(cluster: &Cluster) {
     }
 }
 
-/// This wait only spares the log a failed first list. If it runs out, the operator goes on, and the
-/// resource's watch does the waiting.
+/// Waits a few seconds at most for the server to serve a new CRD. Otherwise the first list of the
+/// resource would fail, and be logged. If the time runs out, the operator goes on, and the
+/// resource's watch keeps trying.
 async fn wait_until_served(api: &Api, id: &ResourceId) {
     for _ in 0..SERVED_POLLS {
         if client::is_served(api, id).await {
@@ -83,12 +88,13 @@ async fn wait_until_served(api: &Api, id: &ResourceId) {
     }
 }
 
-/// The attempts at one step of installing a CRD.
+/// One step of installing a CRD, which `run` retries until it succeeds or the operator gives up.
 struct Attempts<'a, Work> {
     cluster: &'a Cluster,
     crd: &'a Crd,
-    /// `None` if the operator never gives up.
+    /// When to stop retrying. `None` if the operator never gives up.
     give_up_at: Option<Time>,
+    /// Makes one attempt at the step.
     work: Work,
 }
 
@@ -144,8 +150,8 @@ async fn apply(api: &Api, path: &str, crd: &Value) -> Result<(), Failure> {
         return applied.map(|_stored| ());
     }
 
-    // The old versions go in the same patch, so that the CRD never has several versions and nothing
-    // to convert between them.
+    // The same patch removes the old versions, so that the CRD never has several versions and
+    // nothing to convert between them.
     let patch = json!({"spec": {
         "versions": crd["spec"]["versions"],
         "conversion": {"strategy": "None", "webhook": null},

@@ -25,14 +25,18 @@ use crate::{
     registry::Registry,
 };
 
+/// The wait between two *rounds*. A round looks for the configurations once, and deletes them.
 const ROUND_INTERVAL: Duration = Duration::from_secs(5);
 /// The earlier release's replicas recreate the configuration until they are gone. So the work ends
 /// only after this many rounds in a row have deleted nothing.
 const QUIET_ROUNDS: u32 = 24;
 /// If the configuration still comes back after this many rounds, the rollout is stuck, or this
-/// replica is the older one and was restarted. The other release then keeps its webhooks.
+/// replica belongs to the older release and was restarted while a newer release adds webhooks. This
+/// replica then gives up, and the other release keeps its webhooks.
 const MOST_ROUNDS: u32 = 120;
 
+/// Deletes the leftover configurations, round after round, until they no longer come back. It does
+/// nothing if this release has a webhook.
 pub(super) async fn remove(cluster: &Cluster, registry: &Registry) {
     // A developer's local run must not take the webhooks from a deployed operator.
     let manages_webhooks = cluster.config.webhooks.mode == WebhookMode::Managed && in_a_pod();
@@ -50,6 +54,7 @@ pub(super) async fn remove(cluster: &Cluster, registry: &Registry) {
             Ok(Round::NoRole) => return,
             Ok(Round::Deleted) => quiet_rounds = 0,
             Ok(Round::Quiet) => {}
+            // A failed round counts as quiet. Only a failure of the last round is worth a warning.
             Err(failure) if quiet_rounds == QUIET_ROUNDS => {
                 tracing::warn!("cannot look for an earlier release's webhooks: {failure}");
             }
@@ -59,13 +64,17 @@ pub(super) async fn remove(cluster: &Cluster, registry: &Registry) {
     }
 }
 
+/// What one round has found.
 enum Round {
     /// The usual case: the operator has never had a webhook, or the role has been pruned.
     NoRole,
+    /// A configuration was deleted.
     Deleted,
+    /// There was nothing to delete.
     Quiet,
 }
 
+/// Deletes the operator's mutating and validating configurations, if `role` owns them.
 async fn round(cluster: &Cluster, role: &str) -> Result<Round, Failure> {
     if !may_read_role(&cluster.api, role).await? {
         return Ok(Round::NoRole);
@@ -80,7 +89,8 @@ async fn round(cluster: &Cluster, role: &str) -> Result<Round, Failure> {
                 tracing::info!("removed {name}, since this release has no webhook");
                 round = Round::Deleted;
             }
-            // The operator may read ClusterRoles for a reason of its own.
+            // The operator may not touch the configurations, so it does not have the webhooks'
+            // role. `may_read_role` said yes only because another rule lets it read ClusterRoles.
             Err(failure) if *failure.cause() == Cause::Rbac => return Ok(Round::NoRole),
             // The configuration does not exist, or another replica was faster.
             Err(failure) if matches!(failure.policy(), Policy::Forget | Policy::Reread) => {}
@@ -90,8 +100,9 @@ async fn round(cluster: &Cluster, role: &str) -> Result<Round, Failure> {
     Ok(round)
 }
 
-/// The role grants the reading of itself. Asking first spares the audit log a refused request at
-/// the start of every operator without webhooks.
+/// Asks the server whether the operator may read the ClusterRole `role`. That role allows reading
+/// itself, so "no" means that the operator does not have the role. Without this question, every
+/// operator without webhooks would leave a refused request in the audit log at each start.
 async fn may_read_role(api: &Api, role: &str) -> Result<bool, Failure> {
     let review = json!({"spec": {"resourceAttributes": {
         "verb": "get",
@@ -104,12 +115,14 @@ async fn may_read_role(api: &Api, role: &str) -> Result<bool, Failure> {
     Ok(json::find(&reply, &["status", "allowed"]) == Some("true"))
 }
 
+/// A mutating or a validating webhook configuration, of which only the metadata is read.
 #[derive(Deserialize)]
 struct Configuration {
     metadata: ObjectMeta,
 }
 
-/// A configuration with another owner belongs to another installation, and stays.
+/// Deletes the configuration at `path` if `role` owns it, and returns whether it was deleted. A
+/// configuration with another owner belongs to another installation, and stays.
 async fn delete_if_owned_by(api: &Api, path: &str, role: &str) -> Result<bool, Failure> {
     let Configuration { metadata } = api.get_as(path).await?;
     if !metadata.owner_references.iter().flatten().any(|owner| owner.name == role) {

@@ -1,4 +1,5 @@
-//! Starts the tasks of an operator that has logged in, and stops them, each in its order.
+//! Starts the tasks of an operator that has logged in, and stops them at shutdown, both in a fixed
+//! order.
 //!
 //! The operator goes through these stages:
 //!
@@ -36,13 +37,15 @@ const LAST_EVENTS_TIMEOUT: Duration = Duration::from_secs(2);
 type Services = JoinSet<Error>;
 
 /// The task that acquires and renews the Leases. At shutdown, it waits for the running handlers,
-/// releases the Leases and returns. It is in a set so that dropping it aborts the task.
+/// releases the Leases and returns. The one task is in a `JoinSet`, because dropping a `JoinSet`
+/// aborts its tasks.
 type Election = JoinSet<Result<(), Error>>;
 
+/// Takes an operator that has logged in through the three stages.
 pub(super) struct Manager {
     pub(super) env: Env,
     pub(super) registry: Arc<Registry>,
-    /// The operator was started from a command line outside the cluster.
+    /// Whether the operator has logged in from outside the cluster, as on a developer's machine.
     pub(super) is_local: bool,
 }
 
@@ -141,8 +144,8 @@ impl Manager {
         process::start_up(&self.env, &self.registry).await?;
         // A watch lists again when this replica gains a Lease. So the first attempt at the Leases
         // comes before the watches, whose first lists would otherwise be wasted.
-        let (has_tried, first_attempt) = oneshot::channel();
-        election.spawn(election::run(cluster.clone(), has_tried));
+        let (first_attempt_sender, first_attempt) = oneshot::channel();
+        election.spawn(election::run(cluster.clone(), first_attempt_sender));
         // If the election has ended instead, the running stage reports its error.
         let _ = first_attempt.await;
         Ok(())
@@ -172,7 +175,8 @@ impl Manager {
     }
 }
 
-/// Returns when a watch has kept failing for as long as `give_up_after` allows.
+/// Checks the health of the watches. Returns when a watch has kept failing for as long as
+/// `give_up_after` allows.
 async fn supervise_health(cluster: Arc<Cluster>) -> Error {
     cluster.health.supervise(cluster.config.give_up_after).await
 }
@@ -185,8 +189,9 @@ async fn announce_user(cluster: Arc<Cluster>) -> Error {
     }
 }
 
-/// When the system's clock is set, each cron tick comes sooner or later than its object was queued
-/// for. So all waiting objects are looked at again. It never returns.
+/// Wakes all waiting objects whenever the system's clock jumps. An object that waits for a cron
+/// tick at 03:00 is queued with a fixed delay, which is wrong once the clock has been set forward
+/// or back. It never returns.
 async fn follow_wall_clock(cluster: Arc<Cluster>) -> Error {
     let mut skew = clock::skew();
     loop {
@@ -259,8 +264,9 @@ async fn stop_handlers(cluster: &Cluster, mut election: Election) {
     cancel_running_handlers(cluster);
 }
 
-/// Each handler runs under one of the Leases that this replica holds, and halting that Lease
-/// cancels the handler. An operator with no election has one such Lease, in memory.
+/// Cancels every handler that is still running. Each handler runs under one of the Leases that this
+/// replica holds, and halting that Lease cancels the handler. An operator with no election has one
+/// such Lease, in memory.
 fn cancel_running_handlers(cluster: &Cluster) {
     for lease in cluster.ownership.leases().iter() {
         lease.halt();

@@ -113,7 +113,7 @@ async fn log_in_and_run(
     let metrics = Arc::new(Metrics::default());
     let api = Api::new(session, &config.name).observed_by(metrics.clone());
     tokio::select! {
-        met = meet_deployed_replicas(&api, &registry, &mut config, is_local) => met?,
+        checked = avoid_clash_with_deployed(&api, &registry, &mut config, is_local) => checked?,
         () = &mut stop => return Ok(()),
     }
 
@@ -132,8 +132,10 @@ async fn log_in_and_run(
     Manager { env, registry: Arc::new(registry), is_local }.run(crds, stop).await
 }
 
-/// Keeps a run on a developer's machine from handling the objects that deployed replicas handle.
-async fn meet_deployed_replicas(
+/// Keeps a run on a developer's machine from handling objects at the same time as deployed
+/// replicas. With `--take-over`, the run joins the replicas' election. Otherwise it is refused
+/// while such replicas run, unless the user has turned the election off.
+async fn avoid_clash_with_deployed(
     api: &Api,
     registry: &Registry,
     config: &mut Config,
@@ -160,7 +162,7 @@ fn checked_registry(config: &mut Config, states: &States) -> Result<Registry, Er
     Ok(registry)
 }
 
-/// A gauge of the program's may only be about a resource that has a handler.
+/// Whether the resource has a handler. `Operator::gauge` is allowed only for such a resource.
 #[cfg(feature = "metrics")]
 fn is_handled(registry: &Registry, resource: &operator_core::resource::ResourceId) -> bool {
     registry.specs().any(|spec| spec.id == *resource && spec.is_handled())

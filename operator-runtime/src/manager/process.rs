@@ -76,11 +76,12 @@ async fn run_startup_handler(env: &Env, function: &Function) -> Result<(), Error
     }
 }
 
-/// A startup handler has failed for good. That stops the operator, unless the handler's option
-/// `errors` says to ignore the failure.
+/// Returns the error that stops the operator, after a startup handler has failed for good. If the
+/// handler's option `errors` says to ignore the failure, this only logs a warning.
 fn give_up_on(function: &Function, message: &str) -> Result<(), Error> {
     let key = &*function.handler.key;
-    // Other handlers may need the state that this handler returns, and cannot run without it.
+    // A failure is never ignored if the handler returns a `State`, since other handlers may be
+    // unable to run without that state.
     let returns_state = function.registration.call.provides.is_some();
     if function.handler.retry.errors == Errors::Ignore && !returns_state {
         tracing::warn!(handler = key, "failed, and is not tried again: {message}");

@@ -36,7 +36,7 @@ const SYNC_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A source that ran this long counts as recovered, and its back-off starts afresh.
 const STABLE_AFTER: Duration = Duration::from_secs(60);
 
-/// Returns at shutdown, once all sources have ended.
+/// Runs all sources side by side. Returns at shutdown, once all sources have ended.
 pub(super) async fn run(env: Env, registry: Arc<Registry>) {
     let sources = registry.process_handlers(Attribute::Source);
     join_all(sources.map(|function| run_whenever_active(&env, &registry, function))).await;
@@ -46,8 +46,8 @@ pub(super) async fn run(env: Env, registry: Arc<Registry>) {
 async fn run_whenever_active(env: &Env, registry: &Registry, function: &Function) {
     let cluster = &env.cluster;
     loop {
-        let holds_a_lease = cluster.ownership.until_holds_a_shard();
-        if cluster.stopping.run_until_cancelled(holds_a_lease).await.is_none() {
+        let until_lease_is_held = cluster.ownership.until_holds_a_shard();
+        if cluster.stopping.run_until_cancelled(until_lease_is_held).await.is_none() {
             return;
         }
         // This token is cancelled by the shutdown too. The source sees it as its `Stop` parameter.
@@ -59,7 +59,8 @@ async fn run_whenever_active(env: &Env, registry: &Registry, function: &Function
     }
 }
 
-/// Returns once `stop` is cancelled and the source has ended.
+/// Waits until the caches that the source reads are filled, and then runs the source. Returns once
+/// `stop` is cancelled and the source has ended.
 async fn run_until_stopped(
     env: &Env,
     registry: &Registry,
@@ -78,8 +79,8 @@ async fn run_until_stopped(
 /// Cancels `stop` when this replica holds no Lease any more. Returns when the source's grace period
 /// is over.
 async fn stop_when_inactive(cluster: &Cluster, function: &Function, stop: &CancellationToken) {
-    let holds_no_lease = cluster.ownership.until_holds_no_shard();
-    stop.run_until_cancelled(holds_no_lease).await;
+    let until_no_lease_is_held = cluster.ownership.until_holds_no_shard();
+    stop.run_until_cancelled(until_no_lease_is_held).await;
     stop.cancel();
     // A source with no `Stop` parameter cannot learn that it should return, so it gets no time.
     if function.registration.needs.stop {

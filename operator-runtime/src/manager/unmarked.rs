@@ -19,7 +19,7 @@ use crate::{
     store,
 };
 
-/// How often it checks whether the first lists are complete.
+/// How often `warn` checks whether the first lists are complete.
 const SYNC_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Warns once for each kind that has unmarked children. It does nothing unless `--adopt-kopf` is
