@@ -1,8 +1,13 @@
 //! Compares two schemas of one CRD version, with no objects at hand: what could an object have that
 //! the old schema stores, and that the new schema would drop or refuse?
 //!
-//! In doubt the answer is that something could. For example, nobody can tell whether one `pattern`
-//! accepts all that another does, so each changed pattern counts.
+//! Such a field is a *misfit*. When in doubt, a misfit is reported. For example, this code cannot
+//! tell whether a new `pattern` accepts all that the old pattern does, so each changed pattern
+//! counts.
+//!
+//! Below, `known` is a list of old schemas that a stored value is known to meet all at once, such
+//! as a schema and the entries of its `allOf`. `rule` is a new schema that the value must meet from
+//! now on.
 
 use std::collections::BTreeSet;
 
@@ -50,6 +55,7 @@ pub fn lost_values(old: &Value, new: &Value, mut object: Value) -> Vec<String> {
     paths
 }
 
+/// Removes from `value` each field that equals its default in `schema`.
 fn remove_defaults(schema: &Value, value: &mut Value) {
     match value {
         Value::Array(items) => {
@@ -68,11 +74,13 @@ fn remove_defaults(schema: &Value, value: &mut Value) {
     }
 }
 
-/// It is no JSON object if `schema` does not describe such a field.
+/// The schema of the field `name`. The result is not a JSON object if `schema` does not describe
+/// such a field.
 fn field_schema<'a>(schema: &'a Value, name: &str) -> &'a Value {
     schema["properties"].get(name).unwrap_or(&schema["additionalProperties"])
 }
 
+/// Compares the old and the new schema of the value at `path`, and of all that is inside the value.
 fn compare(old: &Value, new: &Value, path: &str, found: &mut Vec<Misfit>) {
     if has_narrower_type(old, new) {
         found.push(Misfit::Invalid(path.into(), "type"));
@@ -94,8 +102,9 @@ fn compare(old: &Value, new: &Value, path: &str, found: &mut Vec<Misfit>) {
     }
 }
 
-/// The server prunes a value of the wrong type too. So a map that should now be something else loses
-/// its fields, and so does each map in a list that should.
+/// Finds the fields that are lost inside a value whose type has changed. The API server prunes
+/// unknown fields even from a value of the wrong type. So if an object becomes a string in the
+/// schema, the stored object loses its fields. The same goes for each object in a list.
 fn compare_pruning(old: &Value, new: &Value, path: &str, found: &mut Vec<Misfit>) {
     if can_have_type(old, "object") {
         compare_fields(old, new, path, found);
@@ -105,6 +114,8 @@ fn compare_pruning(old: &Value, new: &Value, path: &str, found: &mut Vec<Misfit>
     }
 }
 
+/// Compares the schemas of each field that an old object can have. A field is lost if the new
+/// schema neither describes it nor stores unknown fields.
 fn compare_fields(old: &Value, new: &Value, path: &str, found: &mut Vec<Misfit>) {
     let mut compare_field = |name: &str, old_field: &Value, new_field: &Value| {
         if new_field.is_object() {
@@ -143,7 +154,7 @@ fn path_below(path: &str, key: &str) -> String {
     if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") }
 }
 
-/// `None` for a schema that takes any type.
+/// The type that `schema` demands. `None` for a schema that takes any type.
 fn type_of(schema: &Value) -> Option<&str> {
     if schema["x-kubernetes-int-or-string"] == true {
         return Some("int-or-string");
@@ -151,6 +162,7 @@ fn type_of(schema: &Value) -> Option<&str> {
     schema["type"].as_str()
 }
 
+/// Whether the type of `new` refuses some value that has the type of `old`.
 fn has_narrower_type(old: &Value, new: &Value) -> bool {
     match (type_of(old), type_of(new)) {
         (_, None)
@@ -160,9 +172,7 @@ fn has_narrower_type(old: &Value, new: &Value) -> bool {
     }
 }
 
-// Below, `known` are schemas that an old value meets all at once, and `rule` is a schema that the
-// value must meet from now on.
-
+/// `schemas`, followed by the entries of their `allOf`.
 fn with_all_of<'a>(schemas: &[&'a Value]) -> Vec<&'a Value> {
     let inner = schemas.iter().flat_map(|schema| patch::items(&schema["allOf"]));
     schemas.iter().copied().chain(inner).collect()
@@ -220,8 +230,11 @@ fn unmet_at_any_depth(known: &[&Value], rule: &Value) -> Option<&'static str> {
     if items.is_empty() { None } else { unmet_at_any_depth(&items, rule.get("items")?) }
 }
 
+/// The keyword of the first bound of `rule`, such as `maxLength`, that an old value may be outside
+/// of.
 fn unmet_bound(known: &[&Value], rule: &Value) -> Option<&'static str> {
-    // With the sign, a higher number is the stricter bound on either side.
+    // Upper bounds are negated, so that a higher number is always the stricter bound. Of two equal
+    // bounds, the exclusive bound is stricter.
     for (bounds, sign, exclusive) in
         [(LOWER_BOUNDS, 1.0, "exclusiveMinimum"), (UPPER_BOUNDS, -1.0, "exclusiveMaximum")]
     {
@@ -230,6 +243,7 @@ fn unmet_bound(known: &[&Value], rule: &Value) -> Option<&'static str> {
                 Some((sign * schema[keyword].as_f64()?, schema[exclusive] == true))
             };
             let Some(new) = strictness(rule) else { continue };
+            // A lower bound such as `minLength: 0` refuses nothing.
             let allows_any_size = sign > 0.0 && bounded_type != "number" && new.0 <= 0.0;
             let is_met = known.iter().any(|old| {
                 !can_have_type(old, bounded_type) || strictness(old).is_some_and(|old| old >= new)
@@ -242,6 +256,7 @@ fn unmet_bound(known: &[&Value], rule: &Value) -> Option<&'static str> {
     None
 }
 
+/// Whether a value of `schema` can have the JSON type `wanted`. An integer counts as a `number`.
 fn can_have_type(schema: &Value, wanted: &str) -> bool {
     match type_of(schema) {
         None => true,
@@ -251,7 +266,7 @@ fn can_have_type(schema: &Value, wanted: &str) -> bool {
     }
 }
 
-/// Whether each value of `old` meets the keyword of `rule`.
+/// Whether each value that the schema `old` accepts also meets this `keyword` of `rule`.
 fn is_as_strict(old: &Value, rule: &Value, keyword: &str) -> bool {
     let old_items = patch::items(&old[keyword]);
     let new_items = patch::items(&rule[keyword]);
@@ -274,12 +289,14 @@ fn is_as_strict(old: &Value, rule: &Value, keyword: &str) -> bool {
     }
 }
 
-/// Whether the value meets the `oneOf`, the `anyOf` or the `not` of `rule`.
+/// Whether each old value meets the `oneOf`, the `anyOf` or the `not` of `rule`. `keyword` says
+/// which of the three.
 fn meets_choice(known: &[&Value], rule: &Value, keyword: &str) -> bool {
     if known.iter().any(|old| old[keyword] == rule[keyword]) {
         return true;
     }
     let new_variants = variants(rule, keyword);
+    // A plain `not` has no variants, and only forbids something.
     if new_variants.is_empty() {
         return never_meets(known, &rule[keyword]);
     }
@@ -289,7 +306,7 @@ fn meets_choice(known: &[&Value], rule: &Value, keyword: &str) -> bool {
     if has_variant_for(known) {
         return true;
     }
-    // An enum may gain variants, as long as each of its old variants still fits one.
+    // An enum may gain variants, as long as each of its old variants still fits a new variant.
     known.iter().any(|old| {
         let old_variants = variants(old, keyword);
         !old_variants.is_empty()
@@ -299,7 +316,9 @@ fn meets_choice(known: &[&Value], rule: &Value, keyword: &str) -> bool {
 
 /// Whether no old value meets `forbidden`, which is the schema inside a `not`.
 fn never_meets(known: &[&Value], forbidden: &Value) -> bool {
-    // `structural_enum` demands a type by forbidding bounds that no value of that type is within.
+    // This SDK's `structural_enum` demands a type with a `not`. For example,
+    // `{minLength: 1, maxLength: 0}` matches every value but a string, so forbidding it demands a
+    // string. The old values pass if they have that type.
     for ((lower, bounded_type), (upper, _)) in LOWER_BOUNDS.into_iter().zip(UPPER_BOUNDS) {
         if *forbidden == json!({lower: 1, upper: 0}) {
             return known.iter().any(|old| match type_of(old) {
@@ -308,13 +327,17 @@ fn never_meets(known: &[&Value], forbidden: &Value) -> bool {
             });
         }
     }
-    // Otherwise it forbids some fields together, such as two names of a renamed field.
+    // Any other `not` is taken to forbid having some fields together, such as both names of a
+    // renamed field. No old value has them all if one of the fields is new, or if the old schema
+    // forbade the same fields.
     let names: BTreeSet<_> = required(forbidden).collect();
     let is_new = |name: &&str| known.iter().all(|old| !field_schema(old, name).is_object());
     let was_forbidden = |old: &&Value| required(&old["not"]).collect::<BTreeSet<_>>() == names;
     !names.is_empty() && (names.iter().any(is_new) || known.iter().any(was_forbidden))
 }
 
+/// The schemas of which a value must meet one, under the `oneOf`, the `anyOf` or the `not` of
+/// `schema`.
 fn variants<'a>(schema: &'a Value, keyword: &str) -> Vec<&'a Value> {
     if keyword == "not" {
         // This SDK's `structural_enum` writes "any of A and B" as "not (not A and not B)".

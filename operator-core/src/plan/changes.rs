@@ -25,14 +25,15 @@ const SET_BY_THE_SERVER: [&str; 5] =
 pub struct FieldChange {
     /// Such as `spec.containers[0].image`.
     pub path: String,
-    /// `None` if the field is added.
+    /// The value before the change. `None` if the field is added.
     pub old: Option<String>,
-    /// `None` if the field is removed.
+    /// The value after the change. `None` if the field is removed.
     pub new: Option<String>,
 }
 
-/// `object` without what the API server and the operator write for themselves. Those fields differ
-/// after nearly every write, and would bury the changes that matter.
+/// `object` without its *bookkeeping*: the fields that the API server and the operator write for
+/// themselves. Those fields differ after nearly every write, and would bury the changes that
+/// matter.
 pub fn without_bookkeeping(mut object: Value, operator: &OperatorName) -> Value {
     if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
         metadata.retain(|key, _| !SET_BY_THE_SERVER.contains(&key.as_str()));
@@ -53,8 +54,8 @@ pub fn without_bookkeeping(mut object: Value, operator: &OperatorName) -> Value 
     object
 }
 
-/// Which parts of the bookkeeping differ, without their values. This is for a write that changes
-/// nothing else, which is a write all the same.
+/// Which parts of the bookkeeping differ, without their values. `plan` shows these for a write that
+/// changes nothing else, since the write would otherwise have an empty diff.
 pub fn bookkeeping_changes(old: &Value, new: &Value, operator: &OperatorName) -> Vec<FieldChange> {
     let old = &old["metadata"];
     let new = &new["metadata"];
@@ -94,8 +95,8 @@ pub fn changes(
     Comparison::new(secrecy, scrubber, Removals::Listed).run(old, new)
 }
 
-/// Like [`changes()`], for a `new` that has not been through the API server and so lacks its
-/// defaults. Only the fields that `new` sets are compared.
+/// Like [`changes()`], for a `new` that has not been through the API server, and so lacks the
+/// server's defaults. Only the fields that `new` sets are compared.
 pub fn set_changes(
     old: &Value,
     new: &Value,

@@ -1,21 +1,23 @@
-//! Finds the checksums in a diff, so that the command `plan` can group diffs that differ in no more.
+//! Finds the checksums in a diff, so that the command `plan` can group diffs that differ only in
+//! their checksums.
 //!
 //! Operators put a hash of a workload's configuration into its pod template. That hash differs from
 //! object to object, and tells the reader of a diff nothing.
 
 /// A field whose own key has one of these words holds a checksum, in whichever encoding.
 const KEY_WORDS: [&str; 3] = ["checksum", "digest", "hash"];
-/// A shorter value is a setting, such as `true` or `"sha256"`. This counts the quotes.
+/// The least length of a checksum under such a key, with its JSON quotes. A shorter value is a
+/// setting, such as `true` or `"sha256"`.
 const SHORTEST_UNDER_SUCH_A_KEY: usize = 9;
-/// Elsewhere, a word of this many hexadecimal digits is taken for a checksum.
-const SHORTEST: usize = 12;
+/// Under any other key, a word of at least this many hexadecimal digits is taken for a checksum.
+const SHORTEST_HEX_WORD: usize = 12;
 /// A word with no letter must be longer, since it could be a number of bytes or an account's id.
 const SHORTEST_WITHOUT_A_LETTER: usize = 16;
 
 /// The value of the field at `path`, without its checksums. The result is for comparing only.
 pub fn without_checksums(path: &str, value: &str) -> String {
     let key = last_key(path).to_lowercase();
-    // Another digest of an image is another program.
+    // An image's digest or tag is kept: a different image is a difference that the reader must see.
     if key.contains("image") || value.contains("@sha256:") {
         return value.to_owned();
     }
@@ -39,7 +41,7 @@ fn last_key(path: &str) -> &str {
 
 fn is_checksum(word: &str) -> bool {
     let has_letter = word.contains(char::is_alphabetic);
-    let shortest = if has_letter { SHORTEST } else { SHORTEST_WITHOUT_A_LETTER };
+    let shortest = if has_letter { SHORTEST_HEX_WORD } else { SHORTEST_WITHOUT_A_LETTER };
     word.len() >= shortest && word.chars().all(|letter| letter.is_ascii_hexdigit())
 }
 

@@ -16,7 +16,7 @@ use crate::{
     redact::{Scrubber, Secrecy},
 };
 
-/// `misfits.rs` checks stored objects against the new schema, but not against these keywords. Only
+/// The keywords that `misfits.rs` skips when it checks stored objects against the new schema. Only
 /// the API server can apply them.
 const UNCHECKED_KEYWORDS: [&str; 7] =
     ["allOf", "anyOf", "format", "not", "oneOf", "pattern", "x-kubernetes-validations"];
@@ -129,7 +129,7 @@ fn compared_parts(crd: &Value, wanted: &Value) -> Value {
     parts
 }
 
-/// `default` is what the API server fills in.
+/// The string in `value`, or else `default`, which is what the API server would fill in.
 fn text_or(value: &Value, default: &str) -> Value {
     value.as_str().unwrap_or(default).into()
 }

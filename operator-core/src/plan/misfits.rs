@@ -62,7 +62,8 @@ fn with_every_field(schema: &Value) -> Value {
     }
 }
 
-/// How many elements a list or a map gets: at least one, and a few at most, whatever `bound` says.
+/// How many elements `with_every_field` puts into a list or a map: the schema's lower `bound`, but
+/// from 1 to 16.
 fn least_size(bound: &Value) -> usize {
     bound.as_u64().unwrap_or(1).clamp(1, 16) as usize
 }
@@ -77,7 +78,8 @@ fn check(schema: &Value, value: &Value, path: &str, found: &mut Vec<Misfit>) {
     if let Some(keyword) = broken_rule(schema, value) {
         found.push(Misfit::Invalid(path.into(), keyword));
     }
-    // The server prunes an invalid value too, and so empties a map that should be a string.
+    // Look inside the value even if it is invalid. The server still prunes such a value: a map
+    // where the schema wants a string loses all its fields.
     match value {
         Value::Array(items) if schema["items"].is_object() || schema[PRESERVE] != true => {
             for item in items {

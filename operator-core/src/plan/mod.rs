@@ -6,6 +6,7 @@
 //! - May this request be sent, and must it be a dry run? See [`Treatment`].
 //! - Would the real write be refused too? See [`is_plain_answer`] and [`is_for_lack_of`].
 //! - Which fields would the write change? See [`changes()`].
+//! - What would a deleted object be replaced with? See `successor.rs`.
 //! - How many pods would restart? See [`AffectedPods`].
 //! - How would a CRD change? See [`CrdChange`].
 //! - What would the new CRD drop or refuse in a stored object? See [`misfits()`].

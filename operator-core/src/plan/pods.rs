@@ -7,17 +7,17 @@ use crate::{json::patch, resource::ResourceId};
 /// The pods that a change affects.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AffectedPods {
-    /// They are deleted, or their controller replaces them.
+    /// How many pods are deleted, or replaced by their controller.
     pub restarted: u64,
-    /// They no longer match their template, but their controller leaves them: the strategy is
-    /// `OnDelete`, the Deployment is paused, or they are below the `partition`. They restart when a
-    /// handler or a person gets to them.
+    /// How many pods no longer match their template, but are left running by their controller: the
+    /// strategy is `OnDelete`, the Deployment is paused, or they are below the `partition`. Such a
+    /// pod restarts only when a handler or a person deletes it, or lets the rollout go on.
     pub outdated: u64,
 }
 
 impl AffectedPods {
-    /// For an update of an object. Only that of a DaemonSet, a Deployment or a StatefulSet affects
-    /// any pod.
+    /// Counts the pods that an update from `old` to `new` affects. Only an update of a DaemonSet, a
+    /// Deployment or a StatefulSet affects any pod.
     pub fn by_update(id: &ResourceId, old: &Value, new: &Value) -> Self {
         let has_rollouts = id.group == "apps"
             && ["daemonsets", "deployments", "statefulsets"].contains(&id.plural.as_str());
@@ -30,17 +30,20 @@ impl AffectedPods {
         if !patch::same(&old["spec"]["template"], &new["spec"]["template"]) {
             return Self { restarted: staying - held, outdated: held };
         }
-        // A rollout that was held back goes on.
+        // The template is unchanged. But the update may let an earlier rollout go on, for example
+        // by unpausing a Deployment or lowering the `partition`. Outdated pods then restart.
         let released = held_back(old).min(staying).min(already_outdated(old));
         Self { restarted: released.saturating_sub(held), outdated: 0 }
     }
 
-    /// For a Pod or a workload that is deleted with its pods, and perhaps made again.
+    /// Counts the pods that restart when a Pod, or a workload with its pods, is deleted and perhaps
+    /// created again.
     pub fn by_removal(id: &ResourceId, object: &Value) -> Self {
         Self { restarted: pods_of(id, object), outdated: 0 }
     }
 }
 
+/// How many pods the object has: one for a Pod, and none for a kind that is no workload.
 fn pods_of(id: &ResourceId, object: &Value) -> u64 {
     match (id.group.as_str(), id.plural.as_str()) {
         ("", "pods") => 1,
@@ -52,7 +55,7 @@ fn pods_of(id: &ResourceId, object: &Value) -> u64 {
     }
 }
 
-/// At most this many of a workload's pods are left as they are in a rollout.
+/// The most pods that a rollout of this workload leaves unchanged. `u64::MAX` stands for all pods.
 fn held_back(workload: &Value) -> u64 {
     let spec = &workload["spec"];
     if spec["paused"] == true || spec["updateStrategy"]["type"] == "OnDelete" {
@@ -62,7 +65,8 @@ fn held_back(workload: &Value) -> u64 {
     }
 }
 
-/// A DaemonSet's status has other names for these numbers than that of the other workloads.
+/// How many of the workload's pods do not match its template, by its status. A DaemonSet's status
+/// has other field names than that of the other workloads, so both names are read.
 fn already_outdated(workload: &Value) -> u64 {
     let status = &workload["status"];
     let all = count(&status["replicas"]).max(count(&status["currentNumberScheduled"]));
@@ -70,7 +74,7 @@ fn already_outdated(workload: &Value) -> u64 {
     all.saturating_sub(updated)
 }
 
-/// The server leaves out a zero.
+/// Reads a number of pods. A missing field is zero, since the API server leaves out a zero.
 fn count(value: &Value) -> u64 {
     value.as_u64().unwrap_or(0)
 }

@@ -1,18 +1,21 @@
 //! Decides what the API server's refusal of a dry run means for the command `plan`.
 //!
-//! Most refusals would meet the real write too, and a person must hear of them even if the handler
-//! goes on. Some only tell the handler how things stand. And some exist only because the server has
-//! stored none of the plan's earlier writes.
+//! There are three kinds of refusal. Most would happen to the real write too, so `plan` reports
+//! them even if the handler ignores the error. Some, such as AlreadyExists, are answers that a
+//! handler expects, and are not reported. And some happen only because the plan's earlier writes
+//! were dry runs, as when a Pod is created in a Namespace that was never stored.
 
 use super::Target;
 use crate::failure::{Cause, Failure};
 
-/// Whether a refusal only says how things stand: the object exists already, has changed, or is
-/// gone. Handlers expect such answers. To a write that creates, "gone" means the namespace.
+/// Whether a refusal is an answer that handlers expect: the object exists already, has changed, or
+/// is gone. `creates` says whether the write would create the object. NotFound then means that the
+/// namespace is missing, which is a real problem.
 pub fn is_plain_answer(refusal: &Failure, creates: bool) -> bool {
     match refusal.cause() {
         Cause::AlreadyExists => true,
-        // A conflict over a field's owner comes back however often the handler tries.
+        // A stale `resourceVersion` is gone after a retry. But a conflict with another field
+        // manager comes back however often the handler tries.
         Cause::Conflict => !refusal.is_owned_by_another,
         Cause::Gone => !creates,
         _ => false,
@@ -30,6 +33,7 @@ pub fn is_for_lack_of(refusal: &Failure, needed: &Target) -> bool {
     let Some((before, _)) = refusal.message().split_once(&format!(" {name:?} not found")) else {
         return false;
     };
+    // The word before the name is a plural, a plural with its group, or a singular.
     let resource = before.rsplit(' ').next().unwrap_or(before);
     let noun = resource.split('.').next().unwrap_or(resource);
     needed.id.plural == noun || needed.id.plural.strip_suffix('s') == Some(noun)

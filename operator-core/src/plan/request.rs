@@ -22,11 +22,12 @@ const REVIEW_GROUPS: [&str; 2] = ["authentication.k8s.io", "authorization.k8s.io
 pub struct Target {
     /// The resource.
     pub id: ResourceId,
-    /// `None` for a cluster-scoped resource, and for a request across all namespaces.
+    /// The namespace. `None` for a cluster-scoped resource, and for a request across all
+    /// namespaces.
     pub namespace: Option<String>,
     /// The object's name; `None` for the whole collection.
     pub name: Option<String>,
-    /// Such as `status`.
+    /// The subresource, such as `status`.
     pub subresource: Option<String>,
 }
 
@@ -65,7 +66,7 @@ impl Target {
         }
     }
 
-    /// Such as `deployments.apps`, or `pods/eviction`.
+    /// The resource with any subresource, such as `deployments.apps` or `pods/eviction`.
     pub fn resource(&self) -> String {
         match &self.subresource {
             Some(subresource) => format!("{}/{subresource}", self.id),
@@ -73,7 +74,8 @@ impl Target {
         }
     }
 
-    /// Such as `shop/web`, or `shop/*` for a request that names no object.
+    /// The namespace and the name, such as `shop/web`, or `shop/*` for a request that names no
+    /// object.
     pub fn key(&self) -> String {
         let name = self.name.as_deref().unwrap_or("*");
         match &self.namespace {

@@ -1,28 +1,35 @@
 //! Works out the object that would replace a deleted one, for the command `plan`.
 //!
-//! The deletion was a dry run, so the name is still taken, and the server does not say what it would
-//! make of the new object. Without the server's defaults, a dropped field cannot be told from a field
-//! that was never set. So the new object is tried out under another name, as a *probe*.
+//! Say a handler deletes an object and creates it again. The deletion was a dry run, so the name is
+//! still taken, and the API server answers the creation with a conflict instead of the new object
+//! with its defaults. Without those defaults, a diff cannot tell a dropped field from a field that
+//! the server would fill in. So the creation is sent again as a dry run under a free name, which is
+//! called the *probe*.
 
 use serde_json::Value;
 
 /// The fields of a Service's spec that the server allocates. A dry run makes up their values.
 const ALLOCATED: [&str; 3] = ["clusterIP", "clusterIPs", "healthCheckNodePort"];
 
-/// The object that would follow `old`. `probe` is the server's reply to the probe of `body`.
+/// The object that would replace `old`. `body` is the object that the handler creates, and `probe`
+/// is the server's reply to `body` under a free name.
 pub fn successor(old: &Value, body: &Value, mut probe: Value) -> Value {
-    // The server copies the name and the UID elsewhere, as into the labels of a Job's pods.
+    // Put the old name and UID in place of the probe's, so that neither shows in the diff. The
+    // server also copies them elsewhere, as into the labels of a Job's pods.
     for key in ["name", "uid"] {
-        let probes = probe["metadata"][key].clone();
-        if probes.is_string() {
-            replace_all(&mut probe, &probes, &old["metadata"][key]);
+        let value_in_probe = probe["metadata"][key].clone();
+        if value_in_probe.is_string() {
+            replace_all(&mut probe, &value_in_probe, &old["metadata"][key]);
         }
     }
-    // A diff of the status would only say that the new object has none yet.
+    // Keep the old status. A diff of the status would only say that the new object has no status
+    // yet.
     copy_member(old, &mut probe, "status");
     if old["kind"] == "Service"
         && let Some(spec) = probe.get_mut("spec")
     {
+        // The dry run has made up addresses and node ports. Show only those that the handler has
+        // set itself.
         for key in ALLOCATED {
             copy_member(&body["spec"], spec, key);
         }
@@ -44,6 +51,7 @@ fn replace_all(value: &mut Value, from: &Value, to: &Value) {
     }
 }
 
+/// Copies the field `key`, or removes it from `to` if `from` lacks it.
 fn copy_member(from: &Value, to: &mut Value, key: &str) {
     let Value::Object(members) = to else { return };
     match from.get(key) {
