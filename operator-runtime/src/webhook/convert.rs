@@ -63,6 +63,8 @@ pub(super) async fn answer(env: &Env, registry: &Registry, body: &[u8]) -> Resul
     }))
 }
 
+/// Reads the request in a ConversionReview. `None` if `body` is no such review.
+///
 /// The review is read with the SDK's own parser and not with serde, because serde_json would
 /// misread an object with a key that serde_json reserves for itself, such as
 /// `$serde_json::private::RawValue`.
@@ -110,15 +112,18 @@ async fn convert(
         return Ok(original.clone());
     }
 
-    // Say a manifest has gone from a field's old name to its new one. Server-side apply then sends
-    // the object with both, and prunes the old name if that does not come back. It takes no value
-    // from this conversion, and the schema lets no object be stored with both.
+    // Say a field was renamed, with its old name as an alias, and a manifest changes from the old
+    // name to the new name. Server-side apply then sends an object with both names, which would not
+    // decode. So the old name is removed here. No data is lost: server-side apply only uses this
+    // conversion to learn which fields to prune, and the schema lets no object be stored with both
+    // names.
     let mut original = original.clone();
     if may_be_pruned(&original) {
         remove_repeated_aliases(&mut original, route.source_schema);
     }
     let original = &original;
 
+    // The log lines below are about the object, so their span names no handler.
     let no_handler = "";
     let mut converted = if let Some(converted) = route.run_with_placeholders(original).await {
         converted
@@ -136,13 +141,18 @@ async fn convert(
         }
         result?
     };
+    // Convert the result back. A field of the spec that does not come back exists only in the
+    // source version. `RoundTrip::complete` saves such fields in an annotation, so that an edit
+    // through the other version does not erase them.
     let mut returned_spec = None;
     if let Some(mut way_back) = Route::find(env, registry, kind.as_str(), desired, from) {
-        // While the operator starts, the client must try again rather than lose a field.
+        // If the functions for the way back are not ready because the operator is still starting,
+        // fail the review so that the client tries again. Going on could lose a field.
         way_back.check_ready()?;
         match way_back.spec_of(&converted).await {
             Ok(spec) => returned_spec = Some(spec),
-            // What server-side apply has pruned is never stored.
+            // The object was incomplete, as after server-side apply has pruned it. Such a copy is
+            // never stored, so no field is lost and no warning is needed.
             Err(_) if lacks_required_fields(original, route.source_schema) => {}
             Err(why) => span(&object, no_handler).in_scope(|| {
                 let why = one_line(&why);
@@ -159,7 +169,7 @@ async fn convert(
     Ok(converted)
 }
 
-/// The way from one version of a kind to another.
+/// The chain of conversion functions that leads from one version of a kind to another version.
 struct Route<'a> {
     env: &'a Env,
     registry: &'a Registry,
@@ -175,7 +185,8 @@ struct Route<'a> {
 }
 
 impl<'a> Route<'a> {
-    /// `None` if the operator does not have this kind in both versions.
+    /// Finds the route between two `apiVersion`s. `None` if the operator does not have this kind in
+    /// both versions.
     fn find(
         env: &'a Env,
         registry: &'a Registry,
@@ -216,12 +227,13 @@ impl<'a> Route<'a> {
         Ok(object.value().clone())
     }
 
+    /// Fails if a function of the route cannot be called yet, because the operator is starting.
     fn check_ready(&self) -> Result<(), String> {
         let mut functions = self.steps.iter().map(|index| &self.registry.webhooks[*index]);
         functions.try_for_each(|function| check_ready(self.env, self.registry, function))
     }
 
-    /// The spec that the route makes of `object`.
+    /// Converts `object`, and returns only the spec of the result.
     async fn spec_of(&mut self, object: &Value) -> Result<Value, String> {
         let mut converted = match self.run_with_placeholders(object).await {
             Some(converted) => converted,
@@ -251,7 +263,7 @@ impl<'a> Route<'a> {
     /// If a function has returned no status, gives its result the status fields that both versions
     /// have. Otherwise each edit through another version would erase the stored status.
     fn keep_status(&mut self, original: &Value, converted: &mut Value) {
-        // `Some(Default::default())` says no more than `None` does.
+        // An empty status, as from `status: Some(Default::default())`, counts as no status.
         if !converted["status"].is_null() && converted["status"] != json!({}) {
             return;
         }
@@ -267,6 +279,9 @@ impl<'a> Route<'a> {
         self.conversion.schemas.get(api_version).unwrap_or(&Value::Null)
     }
 
+    /// Prepares the step that saves the fields which the target version lacks, and restores the
+    /// fields that an earlier conversion has saved. `returned_spec` is the spec after converting
+    /// there and back.
     fn round_trip<'r>(&'r self, returned_spec: Option<&'r Value>) -> RoundTrip<'r> {
         RoundTrip {
             operator: &self.registry.name,
@@ -278,7 +293,8 @@ impl<'a> Route<'a> {
         }
     }
 
-    /// The members that the SDK adds to each version's status, if kstatus is on.
+    /// The status fields that the SDK adds to each version, if `Operator::kstatus` is on for the
+    /// kind.
     fn kstatus_members(&self) -> &'static [&'static str] {
         let has_kstatus = self.registry.kstatus.contains(&self.conversion.stored);
         if has_kstatus { &[CONDITIONS, OBSERVED_GENERATION] } else { &[] }
@@ -352,8 +368,8 @@ fn status_schema(object_schema: &Value) -> &Value {
     &object_schema["properties"]["status"]
 }
 
-/// `completed` fills in each missing required field, so it changes only a value that lacks such a
-/// field.
+/// Whether `value` lacks a field that `schema` requires. `completed` fills in each such field and
+/// changes nothing else, so any difference means that a field was missing.
 fn lacks_required_fields(value: &Value, schema: &Value) -> bool {
     let any_seed = 0;
     completed(value, schema, any_seed) != *value

@@ -5,10 +5,11 @@
 //! - The [`server`] accepts the API server's HTTPS requests. It hands each AdmissionReview to
 //!   [`admit`], and each ConversionReview to [`convert`].
 //! - The [`registrar`] renews the server's [`certificates`], and writes the objects that make the
-//!   API server call it.
+//!   API server call the webhooks.
 //!
 //! Neither task depends on a watch or on a Lease. Every replica answers, and does so before its
-//! watches have synced, because listing a CRD's objects may need our own conversion webhook.
+//! watches have synced, because listing a CRD's objects may need this operator's own conversion
+//! webhook.
 //!
 //! A *local run* is an operator that was started with `--webhook-url`, usually on a developer's
 //! machine. The API server calls that URL instead of a Service.
@@ -72,7 +73,8 @@ pub const SERVER: Server = Server(|webhooks, crds| Box::pin(webhooks.serve(crds)
 pub(crate) struct Webhooks {
     env: Env,
     registry: Arc<Registry>,
-    /// `None` once the server has started, and for an operator that serves no webhook.
+    /// The bound port and the registrar, until `start` takes them. `None` from then on, and for an
+    /// operator that serves no webhook.
     unstarted: Option<Unstarted>,
     /// How long the server keeps answering at shutdown: [`SERVICE_DRAIN`] or [`LOCAL_DRAIN`].
     drain: Duration,
@@ -149,8 +151,8 @@ impl Webhooks {
         }
     }
 
-    /// The server is started before anything is registered, so that the API server never calls a
-    /// webhook that does not answer yet.
+    /// Gets a certificate, and starts the server and then the registrar. In that order, the API
+    /// server never calls a webhook that does not answer yet.
     async fn serve(&mut self, crds: &mut [Crd]) -> Result<(), Error> {
         let Some(Unstarted { listener, mut registrar }) = self.unstarted.take() else {
             return Ok(());
@@ -171,8 +173,8 @@ impl Webhooks {
     }
 
     /// Shuts down without failing a request. First the readiness probe fails, and a local run
-    /// deletes its webhooks, so that new requests go elsewhere. The server closes only after that
-    /// has had time to take effect.
+    /// deletes its webhooks, so that new requests go elsewhere. The server goes on answering for
+    /// the time in `drain`, and only then closes.
     pub(crate) async fn stop(mut self) {
         if self.server.running.is_empty() {
             return;

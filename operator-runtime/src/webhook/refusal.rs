@@ -16,8 +16,9 @@ impl Refusal {
         Self { code, message: message.into() }
     }
 
-    /// The body is not the `expected` kind of review. The parser's own message is left out, because
-    /// it may quote the body, and the body may hold a Secret.
+    /// Refuses a body that is not the `expected` kind of review, such as "a ConversionReview". The
+    /// parser's own message is left out, because it may quote the body, and the body may hold a
+    /// Secret.
     pub(super) fn malformed(expected: &str) -> Self {
         Self::new(StatusCode::BAD_REQUEST, format!("the body is not {expected} with a request"))
     }

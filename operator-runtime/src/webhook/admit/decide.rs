@@ -19,7 +19,7 @@ use crate::{
     webhook::readiness::check_ready,
 };
 
-/// How long reading the *parent* of a subresource may take, such as the pod of `pods/exec`.
+/// The time limit for reading the *parent* of a subresource, such as the pod of `pods/exec`.
 const PARENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a request is not simply allowed. Each variant has the message for the client.
@@ -71,8 +71,9 @@ pub(super) async fn decide(
     }
 }
 
-/// Returns `false` only if the request is known to be outside the filter's selectors or its
-/// `field`. If there is a `parent`, the selectors are matched against it.
+/// Whether the request may match `filter`. It is `false` only if the request is known to be outside
+/// the filter's selectors or its `field`. If there is a `parent`, the selectors are matched against
+/// it.
 fn may_match(filter: &Filter, admission: &Admission, parent: Option<&Object>) -> bool {
     let object = &admission.object;
     // If an object is nested too deeply, only its metadata was decoded. No filter may rule out such

@@ -40,12 +40,14 @@ pub(super) async fn is_exempt(
     if admission::only_removes_finalizers(old, new) {
         return true;
     }
-    // Any client could send such an update, so the request must also come from the operator.
+    // Any client could change only the bookkeeping, for example to forge the operator's record. So
+    // the request must also come from the operator's own user.
     admission::only_bookkeeping(old, new, &cluster.name, registry.kopf.as_ref())
         && is_own_user(cluster, request.username()).await
 }
 
-/// The field manager of `migrate` is the operator's name followed by [`MIGRATOR`].
+/// Whether the request has the field manager of `migrate`, which is the operator's name followed by
+/// [`MIGRATOR`].
 fn has_field_manager_of_migrate(cluster: &Cluster, request: &Request) -> bool {
     let Some(field_manager) = request.field_manager() else { return false };
     field_manager.strip_suffix(MIGRATOR) == Some(cluster.name.as_str())

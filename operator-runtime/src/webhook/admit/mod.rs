@@ -139,8 +139,8 @@ fn starts_to_match(
     let functions = std::slice::from_ref(webhook.function);
     let mut matcher = ObjectMatcher::new(functions, old_json.into(), None, old);
     // The selectors matched the old object, so only the handler's `when` function is left. If the
-    // old object does not decode or makes `when` panic, the old object counts as not matching. That
-    // is no error, so the update that repairs such an object is still possible.
+    // old object does not decode or makes `when` panic, the old object counts as not matching. The
+    // request does not fail for that, or nobody could send the update that repairs such an object.
     if handler.filter.when && matcher.decodes(handler).is_err() {
         return true;
     }

@@ -47,7 +47,7 @@ struct WriteOptions {
 }
 
 impl Request {
-    /// `body` is a whole AdmissionReview.
+    /// Reads the request from `body`, which is a whole AdmissionReview.
     pub(super) fn parse(body: &[u8]) -> Result<Self, Refusal> {
         match serde_json::from_slice::<AdmissionReview>(body) {
             Ok(review) => Ok(review.request),
@@ -88,12 +88,13 @@ pub(super) struct Objects<'a> {
     pub(super) reviewed: Cow<'a, [u8]>,
     /// The object as it is stored now. Only an update or a deletion has it.
     pub(super) old: Option<&'a [u8]>,
-    /// `false` for a deletion, which has no new object that a patch could change.
+    /// Whether the response may have a patch. A deletion has no new object that a patch could
+    /// change.
     pub(super) can_be_patched: bool,
 }
 
 impl<'a> Objects<'a> {
-    /// `body` is the whole AdmissionReview from which `request` was parsed.
+    /// Cuts the objects out of `body`, the whole AdmissionReview from which `request` was parsed.
     pub(super) fn find(body: &'a [u8], request: &Request) -> Result<Self, Refusal> {
         let new = json::find(body, &["request", "object"]).map(str::as_bytes);
         let old = json::find(body, &["request", "oldObject"]).map(str::as_bytes);

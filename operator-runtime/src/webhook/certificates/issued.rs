@@ -29,6 +29,7 @@ pub(super) struct Issued {
     certificate: String,
     /// The private key of `certificate`, as PEM.
     key: String,
+    /// When the certificate was issued.
     issued: Time,
     expires: Time,
 }
@@ -42,7 +43,8 @@ impl Issued {
         let not_after = date_time_ymd(1970, 1, 1) + expires.since(UNIX_EPOCH);
 
         let mut authority = CertificateParams::default();
-        // A `caBundle` holds several of our CAs at once, so each CA needs a name of its own.
+        // A `caBundle` holds several of the operator's CAs at once, so each CA needs a name of its
+        // own.
         let name = format!("operator webhook CA {:016x}", fastrand::u64(..));
         authority.distinguished_name.push(DnType::CommonName, name);
         // With a path length of 0, the CA can sign a serving certificate but no further CA.

@@ -81,7 +81,8 @@ pub(super) struct Certificates {
 }
 
 impl Certificates {
-    /// There is no certificate until the first [`refresh`](Self::refresh).
+    /// Starts with no certificate. The first [`refresh`](Self::refresh) reads or issues a
+    /// certificate.
     pub(super) fn new(origin: Origin, host: String, lifetime: Duration) -> Self {
         Self {
             origin,
@@ -114,7 +115,8 @@ impl Certificates {
             }
             Err(failure) => Err(failure),
         };
-        // Even if the Secret cannot be read, it may be time to serve a successor that we have.
+        // Even if the Secret cannot be read, it may be time to serve a successor that is already in
+        // memory.
         if let Some(certificate) = self.certificate_to_serve() {
             self.served.replace(certificate);
         }
@@ -140,7 +142,8 @@ impl Certificates {
         newest_due.or(valid.next())
     }
 
-    /// Notes that the result of [`ca_bundle`](Self::ca_bundle) has been written everywhere.
+    /// Notes that the result of [`ca_bundle`](Self::ca_bundle) has been written to every webhook
+    /// configuration and CRD.
     pub(super) fn mark_published(&mut self) {
         self.published_authority = self.current.last().map(|newest| newest.authority.clone());
     }
@@ -183,16 +186,17 @@ impl Certificates {
 
     /// The `caBundle` to write, as PEM. `stored` is the `caBundle` that the object has now.
     pub(super) fn ca_bundle(&self, stored: Option<&ByteString>) -> String {
-        let ours: String = self.current.iter().map(|issued| issued.authority.as_str()).collect();
+        let own_authorities: String =
+            self.current.iter().map(|issued| issued.authority.as_str()).collect();
         // Replicas see new files at different times, so another replica may still serve a
-        // certificate from a CA that is no longer in our files. The stored CAs therefore stay in
-        // the bundle.
+        // certificate from a CA that is no longer in this replica's files. The stored CAs therefore
+        // stay in the bundle.
         if matches!(self.origin, Origin::Files(_))
             && let Some(ByteString(stored)) = stored
             && let Ok(stored) = str::from_utf8(stored)
         {
-            return pem::add_to_bundle(stored, &ours);
+            return pem::add_to_bundle(stored, &own_authorities);
         }
-        ours
+        own_authorities
     }
 }

@@ -20,7 +20,7 @@ use crate::webhook::read::get_if_exists;
 
 const DATA_KEY: &str = "generations";
 
-/// Says where the Secret is.
+/// The namespace and the name of the Secret.
 pub(in crate::webhook) struct SharedSecret {
     pub(in crate::webhook) namespace: String,
     pub(in crate::webhook) name: String,
@@ -28,9 +28,9 @@ pub(in crate::webhook) struct SharedSecret {
 
 /// What a read of the Secret has found.
 pub(super) struct Stored {
-    /// `None` if the Secret does not exist.
+    /// The Secret's metadata. `None` if the Secret does not exist.
     metadata: Option<ObjectMeta>,
-    /// `None` if the Secret does not exist, or has no readable list.
+    /// The stored certificates. `None` if the Secret does not exist, or has no readable list.
     pub(super) certificates: Option<Vec<Issued>>,
 }
 
@@ -51,7 +51,8 @@ impl SharedSecret {
         Ok(Stored { metadata: Some(secret.metadata), certificates })
     }
 
-    /// `None` if the list is missing or malformed. The caller then writes a new list.
+    /// Decodes the list of certificates. `None` if the list is missing or malformed, and the caller
+    /// then writes a new list.
     fn certificates_in(&self, secret: &Secret) -> Option<Vec<Issued>> {
         let ByteString(list) = secret.data.as_ref()?.get(DATA_KEY)?;
         let certificates = serde_json::from_slice(list).ok();

@@ -36,6 +36,7 @@ use crate::{
 pub(super) struct Configuration {
     /// The attribute of the handlers that belong in this configuration.
     attribute: Attribute,
+    /// The resource, such as `validatingwebhookconfigurations`.
     plural: &'static str,
     pub(super) name: String,
     /// A hash of the webhooks that we last sent, together with the webhooks that the API server
@@ -65,7 +66,8 @@ impl Stored {
         WebhookClientConfig::deserialize(client_config).ok()
     }
 
-    /// `releases_key` is the key of the annotation that lists the running releases.
+    /// Extracts the webhooks, and the annotation that lists the running releases. `releases_key` is
+    /// the key of that annotation.
     fn into_list(self, releases_key: &str) -> WebhookList {
         let mut annotations = self.metadata.annotations.unwrap_or_default();
         let annotation = annotations.remove(releases_key).unwrap_or_default();
@@ -144,27 +146,29 @@ impl Configuration {
             return Ok(());
         }
 
-        // An uninstall, or a release without webhooks, has removed the Service while this replica
-        // still runs. The configuration has gone too, and must not come back.
+        // The configuration may be missing because an uninstall, or a release without webhooks, has
+        // removed it while this replica still runs. Then the Service is gone too, and this check
+        // fails, so the configuration is not created again.
         if stored.is_none() {
             service::check_and_read_port(api, &mut own.endpoint.clone()).await?;
         }
 
         let ca_bundle = own.certificates.ca_bundle(client_config.ca_bundle.as_ref());
         let scope = &own.cluster.config.namespaces;
-        let ours: Vec<_> = webhooks
+        let own_webhooks: Vec<_> = webhooks
             .iter()
             .map(|webhook| webhook.entry(scope, &own.endpoint, &ca_bundle))
             .collect();
-        self.write_if_changed(own, stored, &ours, dropped).await
+        self.write_if_changed(own, stored, &own_webhooks, dropped).await
     }
 
-    /// Merges our webhooks into the stored configuration, and writes the result if it differs.
+    /// Merges this release's webhooks into the stored configuration, and writes the result if it
+    /// differs.
     async fn write_if_changed(
         &mut self,
         own: &OwnWebhooks,
         stored: Option<Stored>,
-        ours: &[Value],
+        own_webhooks: &[Value],
         dropped: &DroppedWebhooks,
     ) -> Result<(), Failure> {
         let (verb, path) = match stored {
@@ -176,7 +180,7 @@ impl Configuration {
         let owner_references = self.owner.references(own, &stored.metadata).await;
         let releases_key = own.cluster.name.key("releases");
         let stored = stored.into_list(&releases_key);
-        let wanted = self.releases.merge(&stored, ours, dropped);
+        let wanted = self.releases.merge(&stored, own_webhooks, dropped);
 
         let webhooks_are_current = stored.webhooks == wanted.webhooks
             || self.last_write == Some(fingerprint((&wanted.webhooks, &stored.webhooks)));

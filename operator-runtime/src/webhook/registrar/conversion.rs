@@ -1,8 +1,9 @@
 //! Keeps the conversion webhook of each CRD with several versions pointing at this operator.
 //!
 //! The command `crds` prints a conversion webhook that names the operator's Service and has no
-//! `caBundle`. A running operator *claims* it, by writing its own address and CAs there. It then
-//! gives up its ownership of those fields, so that they go when a release drops the conversion.
+//! `caBundle`. A running operator *claims* it, by writing its own address and CAs there. The
+//! operator then removes those fields from its entry in `managedFields`. Otherwise they would stay
+//! behind when a later release applies the CRD without a conversion.
 //!
 //! A CRD has only one conversion webhook for the whole cluster. So a *local run*, which is an
 //! operator started with `--webhook-url`, never takes that webhook away from a deployed operator.
@@ -58,7 +59,7 @@ impl InstalledCrd {
     }
 }
 
-/// `None` if the CRD is not installed.
+/// Gets the CRD from the cluster. `None` if the CRD is not installed.
 async fn read(own: &OwnWebhooks, crd_name: &str) -> Result<Option<InstalledCrd>, Failure> {
     get_if_exists(&own.cluster.api, &format!("{CRDS}/{crd_name}")).await
 }
@@ -74,7 +75,8 @@ pub(super) async fn check_all_can_be_claimed(own: &OwnWebhooks) -> Result<(), Fa
     Ok(())
 }
 
-/// A local run may replace a conversion through a Service only if no operator is deployed: the
+/// Fails if a local run would take the conversion from a deployed operator. Where the CRD's
+/// conversion names a Service, a local run may replace it only if no operator is deployed: the
 /// conversion must still be as `crds` printed it, and its Service must not exist.
 async fn check_can_be_claimed(
     own: &OwnWebhooks,
@@ -104,14 +106,15 @@ fn is_as_printed(own: &OwnWebhooks, crd: &InstalledCrd) -> bool {
     printed.is_ok_and(|printed| printed == json!(crd.spec.conversion))
 }
 
-/// Claims the conversion webhook of the CRD, if the CRD is installed. In either case it returns the
-/// `spec.conversion` that leads to this operator.
+/// Claims the conversion webhook of the CRD, if the CRD is installed. Installed or not, it returns
+/// the `spec.conversion` that leads to this operator.
 pub(super) async fn reconcile(own: &OwnWebhooks, crd_name: &str) -> Result<Value, Failure> {
     let Some(mut crd) = read(own, crd_name).await? else { return Ok(own_conversion(own, None)) };
     check_can_be_claimed(own, crd_name, &crd).await?;
     let wanted = own_conversion(own, crd.ca_bundle());
-    // A rollback has taken the conversion out of the CRD, and this replica is about to stop. Or the
-    // CRD with several versions has yet to be applied.
+    // An installed CRD with one version needs no conversion, so leave it alone. Either a rollback
+    // has removed the other versions, and this replica is about to stop, or the CRD with several
+    // versions has yet to be applied.
     if crd.spec.versions.len() == 1 {
         return Ok(wanted);
     }
@@ -124,7 +127,8 @@ pub(super) async fn reconcile(own: &OwnWebhooks, crd_name: &str) -> Result<Value
         let reply = own.cluster.api.write_unqueued(Verb::MERGE, &path, &patch).await?;
         crd = serde_json::from_slice(&reply).map_err(|_| garbled())?;
     }
-    // This takes a write of its own, since a write owns each field that it changes.
+    // Give up the ownership of the fields that were just written. That takes a second write,
+    // because the API server makes a writer the owner of each field that the write changes.
     if let Some(patch) = disown_ca_bundle(&json!(crd.metadata)) {
         own.cluster.api.write_unqueued(Verb::MERGE, &path, &patch).await?;
     }

@@ -30,8 +30,8 @@ pub(super) async fn log_other_runs(own: &OwnWebhooks, configurations: &[Configur
         if !configuration.is_used(&own.registry) {
             continue;
         }
-        // The log line is only a hint, so a failed list is passed over. The generated RBAC does not
-        // allow this list.
+        // The log line is only a hint, so a failed list is passed over. With only the RBAC that the
+        // operator generates, this list is forbidden.
         let path = configuration.collection_path();
         let Ok(ConfigurationList { items }) = own.cluster.api.get_as(&path).await else { continue };
         for name in items.into_iter().filter_map(|item| item.metadata.name) {

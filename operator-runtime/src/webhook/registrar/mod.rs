@@ -8,7 +8,7 @@
 //! A *local run* is an operator that was started with `--webhook-url`. The API server calls that
 //! URL instead of a Service.
 //!
-//! Every replica has a registrar, and they need no election. Each write carries the
+//! Every replica has a registrar, and the registrars need no election. Each write carries the
 //! `resourceVersion` that was read, and the replica that loses a race tries again in its next
 //! round.
 
@@ -142,7 +142,7 @@ impl Registrar {
 
     /// Makes rounds until `stop` is cancelled. A local run then deletes its webhook configurations.
     /// A deployed operator leaves them, since other replicas or the next release will serve them.
-    /// They go with their [`owner`].
+    /// The garbage collector deletes those configurations when their [`owner`] is deleted.
     pub(super) async fn maintain(mut self, stop: CancellationToken) {
         let pause = ROUND_INTERVAL.min(self.own.certificates.lifetime / ROUNDS_PER_CERTIFICATE);
         if !self.is_static() {
@@ -181,8 +181,8 @@ impl Registrar {
     /// Reconciles everything once. It continues after a failure, and returns the first failure.
     async fn round(&mut self) -> Result<(), Failure> {
         let mut result = self.own.certificates.refresh(&self.own.cluster.api).await;
-        // If another replica has just written the Secret, our list of CAs is out of date, and must
-        // not be published.
+        // If another replica has just written the Secret, this replica's list of CAs is out of
+        // date, and must not be published.
         if self.is_static() || result.as_ref().is_err_and(is_lost_race) {
             return result;
         }
@@ -201,8 +201,8 @@ impl Registrar {
         result
     }
 
-    /// Shows the result of a round or of an attempt to prepare on `/readyz`. A problem is logged
-    /// when it first appears, and not again in each round.
+    /// Shows the result of a round or of a call of `try_to_prepare` on `/readyz`. A problem is
+    /// logged when it first appears, and not again in each round.
     fn report(&self, result: Result<(), Failure>) {
         let problem = match result {
             Ok(()) => None,
@@ -227,7 +227,7 @@ fn is_lost_race(failure: &Failure) -> bool {
 /// [`Registrar::try_to_prepare`], as work that [`retry`] can repeat.
 struct Preparation<'a> {
     registrar: &'a mut Registrar,
-    /// `None` if there is no time limit.
+    /// When to stop retrying. `None` if there is no time limit.
     give_up_at: Option<Time>,
 }
 

@@ -30,8 +30,8 @@ use crate::commands::manifests::admission::NAMESPACE_NAME_LABEL;
 
 /// A release has stopped if its count stays the same for this long.
 const STOPPED_AFTER: Duration = Duration::from_secs(15);
-/// If our own rounds are further apart than this, the API server was probably out of reach. The
-/// other releases could not write either, so the wait for their counts starts again.
+/// If this replica's own rounds are further apart than this, the API server was probably out of
+/// reach. The other releases could not write either, so the wait for their counts starts again.
 const LONGEST_GAP: Duration = Duration::from_secs(10);
 /// When a release adds itself to the list, it keeps at most this many others.
 const MAX_OTHER_RELEASES: usize = 8;
@@ -72,7 +72,7 @@ pub(super) struct WebhookList {
 /// One entry of the annotation. Other releases read it, so the names of the fields must not change.
 #[derive(Serialize, Deserialize)]
 struct Release {
-    /// See [`release_id`].
+    /// A digest of the release's webhooks; see [`release_id`].
     id: String,
     /// The names of the release's webhooks.
     webhooks: Vec<String>,
@@ -98,7 +98,7 @@ impl Release {
 /// What one replica has observed of the releases in one configuration.
 #[derive(Default)]
 pub(super) struct Releases {
-    /// By the release's ID.
+    /// The last count that was seen of each release, by the release's ID.
     observed: HashMap<String, ObservedCount>,
     last_round: Option<Instant>,
 }
@@ -111,14 +111,15 @@ struct ObservedCount {
 }
 
 impl Releases {
-    /// Returns what to store in this round. `ours` are the webhooks of this replica's release.
+    /// Returns what to store in this round. `own_webhooks` are the webhooks of this replica's
+    /// release.
     pub(super) fn merge(
         &mut self,
         stored: &WebhookList,
-        ours: &[Value],
+        own_webhooks: &[Value],
         dropped: &DroppedWebhooks,
     ) -> WebhookList {
-        let own_id = release_id(ours);
+        let own_id = release_id(own_webhooks);
         let mut releases = parse_annotation(&stored.annotation);
         let listed_before = releases.len();
         let exclusions_of_releases =
@@ -128,9 +129,10 @@ impl Releases {
         let is_listed = releases.iter().any(|release| release.id == own_id);
         let releases_changed = !is_listed || releases.len() != listed_before;
         if !is_listed {
+            // Make room by forgetting the oldest releases.
             let too_many = releases.len().saturating_sub(MAX_OTHER_RELEASES);
             releases.drain(..too_many);
-            releases.push(Release::new(own_id.clone(), ours));
+            releases.push(Release::new(own_id.clone(), own_webhooks));
         }
         if releases.len() > 1 {
             for own in releases.iter_mut().filter(|release| release.id == own_id) {
@@ -138,13 +140,19 @@ impl Releases {
             }
         }
         // A newer release allows requests for an older release's webhooks, but not the reverse: an
-        // old replica must not wave through a request that a new webhook is there to check.
+        // old replica must not allow a request that a new webhook is there to check.
         let earlier = releases.iter().take_while(|release| release.id != own_id).count();
         dropped.add(&releases[..earlier]);
 
         let platform = PlatformExclusions { exclusions_of_releases, releases_changed };
         WebhookList {
-            webhooks: webhooks_of_all(&releases, &own_id, ours, &stored.webhooks, &platform),
+            webhooks: webhooks_of_all(
+                &releases,
+                &own_id,
+                own_webhooks,
+                &stored.webhooks,
+                &platform,
+            ),
             annotation: json!(releases).to_string(),
         }
     }
@@ -173,7 +181,8 @@ impl Releases {
     }
 }
 
-/// A malformed annotation counts as an empty list, and this round then overwrites it.
+/// Reads the list of releases. A malformed annotation counts as an empty list, and this round then
+/// overwrites the annotation.
 fn parse_annotation(annotation: &str) -> Vec<Release> {
     if annotation.is_empty() {
         return Vec::new();
@@ -199,7 +208,7 @@ fn release_id(webhooks: &[Value]) -> String {
 fn webhooks_of_all(
     releases: &[Release],
     own_id: &str,
-    ours: &[Value],
+    own_webhooks: &[Value],
     stored: &[Value],
     platform: &PlatformExclusions,
 ) -> Vec<Value> {
@@ -209,7 +218,7 @@ fn webhooks_of_all(
             if find(&merged, name).is_some() {
                 continue;
             }
-            match (find(ours, name), find(stored, name)) {
+            match (find(own_webhooks, name), find(stored, name)) {
                 (Some(own), Some(stored)) if release.id == own_id => {
                     merged.push(platform.copy_into(own, stored));
                 }
@@ -257,16 +266,20 @@ impl PlatformExclusions {
         !may_be_from_a_release
     }
 
-    /// Returns our `own` webhook, with the platform's exclusions from its `stored` version. The
-    /// requirements keep their stored order, so that the order alone never causes a write.
+    /// Returns this release's `own` webhook, with the platform's exclusions from its `stored`
+    /// version. The requirements keep their stored order, so that the order alone never causes a
+    /// write.
     fn copy_into(&self, own: &Value, stored: &Value) -> Value {
-        let ours = namespace_requirements(own);
+        let own_requirements = namespace_requirements(own);
         let stored = namespace_requirements(stored);
         let mut requirements: Vec<_> = stored
             .iter()
-            .filter(|requirement| ours.contains(requirement) || self.includes(requirement))
+            .filter(|requirement| {
+                own_requirements.contains(requirement) || self.includes(requirement)
+            })
             .collect();
-        requirements.extend(ours.iter().filter(|requirement| !stored.contains(requirement)));
+        requirements
+            .extend(own_requirements.iter().filter(|requirement| !stored.contains(requirement)));
 
         let mut webhook = own.clone();
         if !requirements.is_empty() {

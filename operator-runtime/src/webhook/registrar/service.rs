@@ -33,7 +33,8 @@ impl Service {
 }
 
 /// Checks that the endpoint's Service exists, and sets the endpoint's port to the Service's port.
-/// The webhooks must not be registered without their Service, since they would reject every write.
+/// The webhooks must not be registered without their Service, since the API server could not call
+/// them and would reject the writes that they cover.
 pub(super) async fn check_and_read_port(api: &Api, endpoint: &mut Endpoint) -> Result<(), Failure> {
     // An operator that was started with `--webhook-url` has no Service.
     let Endpoint::Service { namespace, name, port } = endpoint else { return Ok(()) };

@@ -24,7 +24,7 @@ const MEMORY_BUDGET: usize = 256 << 20;
 pub(super) struct BodyReader {
     /// The most bytes that one body may have.
     size_limit: usize,
-    /// It has one permit for each byte of [`MEMORY_BUDGET`] that is free.
+    /// Holds one permit for each byte of [`MEMORY_BUDGET`] that is free.
     budget: Semaphore,
 }
 

@@ -72,7 +72,7 @@ fn cannot_serve(error: std::io::Error) -> Error {
     Error::io("serve webhooks", error)
 }
 
-/// What each connection needs. Its task gets a clone.
+/// What is needed to serve a connection. Each connection's task gets a clone.
 #[derive(Clone)]
 struct HttpsServer {
     tls: TlsAcceptor,
@@ -83,7 +83,8 @@ struct HttpsServer {
 /// An open connection, as the accept loop sees it.
 struct Connection {
     task: AbortHandle,
-    /// The token is used as a flag: it is cancelled when the first request arrives.
+    /// A flag, and no request to stop: the token is cancelled when the connection's first request
+    /// arrives.
     first_request: CancellationToken,
 }
 

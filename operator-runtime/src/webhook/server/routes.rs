@@ -29,9 +29,10 @@ use crate::{
     webhook::{admit, convert, refusal::Refusal, registrar::DroppedWebhooks},
 };
 
-/// The API server takes objects of 3 MiB, and an AdmissionReview holds the old and the new object.
+/// The size limit in bytes. The API server accepts objects of up to 3 MiB, and an AdmissionReview
+/// holds both the old and the new object.
 const LARGEST_ADMISSION_REVIEW: usize = 16 << 20;
-/// A ConversionReview can hold all objects of a list.
+/// The size limit in bytes. It is high because a ConversionReview can hold all objects of a list.
 const LARGEST_CONVERSION_REVIEW: usize = 128 << 20;
 
 /// What all requests share.
