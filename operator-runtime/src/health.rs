@@ -31,7 +31,8 @@ const PROBE_WAIT: Duration = Duration::from_millis(700);
 
 /// The health of one operator.
 pub(crate) struct Health {
-    /// What start-up is waiting for, or `stopping` during the shutdown. `None` in between.
+    /// Why the operator is not ready: what start-up is waiting for, or `stopping` during the
+    /// shutdown. `None` between start-up and shutdown.
     starting: Mutex<Option<String>>,
     watches: Mutex<Watches>,
     pub(crate) webhooks: Mutex<WebhookHealth>,
@@ -39,6 +40,7 @@ pub(crate) struct Health {
     heartbeat: Mutex<Instant>,
     /// Asks the operator's runtime to call the `on::probe` functions.
     probes_wanted: Notify,
+    /// The latest results of the `on::probe` functions.
     probed: watch::Sender<Probed>,
 }
 
@@ -54,7 +56,8 @@ struct Probed {
 /// The state of the admission and conversion webhooks.
 #[derive(Clone, Default)]
 pub(crate) struct WebhookHealth {
-    /// The HTTPS server takes connections, and is not shutting down.
+    /// Whether the HTTPS server takes connections and is not shutting down. It is also `true` for
+    /// an operator that serves no webhook, so that the same readiness probe passes.
     pub(crate) serving: bool,
     /// Why the API server may not be calling the webhooks.
     pub(crate) problem: Option<String>,
@@ -77,7 +80,8 @@ impl Health {
         *self.starting.lock() = Some(waiting_for);
     }
 
-    /// Start-up is over, so only the watches and the webhooks decide readiness from now on.
+    /// Records that start-up is over. Only the watches and the webhooks decide readiness from now
+    /// on.
     pub(crate) fn end_start_up(&self) {
         *self.starting.lock() = None;
     }

@@ -26,8 +26,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Caps the wait for a renewal, since a Lease can state any duration.
 const LONGEST_WAIT_SECONDS: u64 = 3600;
 
-/// How long a local run waits at its start for a renewal. With the default duration, a holder that
-/// has not renewed its Lease for this long has stopped its handlers.
+/// How long a local run waits at its start for a renewal. With the default `--lease-duration`, a
+/// holder that has not renewed its Lease for this long has stopped its handlers.
 const LONGEST_WAIT_AT_START: Duration = Duration::from_secs(10);
 
 /// Says where to look for an operator's Leases.
@@ -153,8 +153,10 @@ pub(crate) async fn join(
     Ok(())
 }
 
-/// A local run takes every shard. If it watched fewer namespaces than the holder of `lease`, nobody
-/// would handle the objects in the other namespaces.
+/// Fails if this run is limited to other namespaces than the holder of `lease` watches.
+///
+/// A local run takes every shard. If it watched fewer namespaces than that holder, nobody would
+/// handle the objects in the other namespaces.
 fn check_covers(namespaces: &NamespaceFilter, lease: &Lease) -> Result<(), Error> {
     let own_scope = namespaces.for_lease();
     if own_scope == NamespaceFilter::ALL_IN_A_LEASE {
@@ -167,8 +169,9 @@ fn check_covers(namespaces: &NamespaceFilter, lease: &Lease) -> Result<(), Error
             "{holder} runs with {namespaces}, and would stop in the namespaces that this run does \
              not watch; give this run the same namespaces"
         ))),
-        // A refusal would leave only the run for all namespaces, which would handle objects that
-        // the deployed operator was never meant to touch.
+        // The holder's namespaces are unknown, so only warn. After an error, the user could only
+        // take over for all namespaces, and the run would then handle objects that the deployed
+        // operator was never meant to touch.
         None => {
             tracing::warn!(
                 "{holder} is of an earlier release, which does not say which namespaces it \
@@ -213,7 +216,11 @@ pub(crate) async fn check_not_running(
     )))
 }
 
-/// A holder of an earlier release does not say what it watches, but it watches some namespace.
+/// Whether the holder of `lease` is known to watch a namespace that this run watches too.
+/// `own_scope` is this run's namespaces, in the form that a Lease stores.
+///
+/// The Lease of an earlier release does not say which namespaces its holder watches. Such a holder
+/// is known to overlap only with a run that watches all namespaces.
 fn surely_overlaps(lease: &Lease, own_scope: &str) -> bool {
     const ALL: &str = NamespaceFilter::ALL_IN_A_LEASE;
     match &lease.scope {

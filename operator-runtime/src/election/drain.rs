@@ -33,7 +33,7 @@ pub(super) enum Ending {
 /// still runs, and returns once no handler of the shard runs.
 pub(super) async fn hold(cluster: &Cluster, lease: &Arc<HeldLease>) -> Ending {
     let ending = tokio::select! {
-        // If both are ready, as after the process was frozen, the Lease counts as lost.
+        // If both branches are ready, as after the process was frozen, the Lease counts as lost.
         biased;
         () = lease.lapsed() => Ending::Lost,
         () = drain_when_asked(cluster, lease) => {
@@ -50,7 +50,8 @@ pub(super) async fn hold(cluster: &Cluster, lease: &Arc<HeldLease>) -> Ending {
     ending
 }
 
-/// A drain is asked for at shutdown, and when another replica should get the shard.
+/// Waits until a drain is asked for, and then drains the shard for at most the grace period. A
+/// drain is asked for at shutdown, and when another replica should get the shard.
 async fn drain_when_asked(cluster: &Cluster, lease: &Arc<HeldLease>) {
     lease.stopping.cancelled().await;
     if timeout(cluster.config.grace_period, drain(cluster, lease)).await.is_err() {

@@ -54,7 +54,7 @@ impl LeaseClient {
         Ok(items.iter().map(|item| Lease::read(item, operator)).collect())
     }
 
-    /// Returns the Lease as the server has stored it.
+    /// Creates or patches a Lease, and returns the Lease as the server has stored it.
     pub(super) async fn write(&self, write: &LeaseWrite) -> Result<Lease, Failure> {
         let (verb, path) = if write.creates {
             (Verb::CREATE, self.collection.clone())
@@ -68,7 +68,8 @@ impl LeaseClient {
         Ok(Lease::read(&stored, &self.cluster.name))
     }
 
-    /// Sends the requests that it takes to hold the Lease `name`, with the writes as dry runs.
+    /// Tests the permissions: sends the requests that it takes to hold the Lease `name`, with the
+    /// writes as dry runs.
     pub(super) async fn try_out(&self, name: &str) -> Result<(), Failure> {
         self.list(ListScope::Labelled).await?;
         let api = &self.cluster.api;

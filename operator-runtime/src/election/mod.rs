@@ -2,12 +2,13 @@
 //!
 //! A *shard* is the objects that one Lease covers. A leader election has one shard. With
 //! `--shards`, each replica announces itself in a *membership Lease*, and takes an equal *share* of
-//! the shards. The [`Mode`] says which of the two elections a replica runs.
+//! the shards. The [`Mode`] says which of the two elections a replica runs. A *rival* is a replica
+//! with another mode, as during a rolling update that changes `--shards`.
 //!
 //! [`operator_core::election`] decides which shards to move. This module carries the decisions out
 //! in *rounds*, at least one a second. In this replica, a shard is in one of these states:
 //!
-//! - **Not ours.** No handler of the shard runs. A round claims the Lease if the Lease is free and
+//! - **Not held.** No handler of the shard runs. A round claims the Lease if the Lease is free and
 //!   this replica has less than its share.
 //! - **Claimed.** The write has succeeded. The shard becomes active if one more list shows that the
 //!   Lease still names this replica, and that no replica runs in another mode.
@@ -17,7 +18,7 @@
 //! - **Lost.** An active or draining shard's Lease was not renewed in time, or names another
 //!   replica. The handlers are cancelled at once.
 //! - **Ended.** No handler runs any more. If the Lease still names this replica, the round releases
-//!   the Lease. The shard is then not ours again.
+//!   the Lease. The shard is then back in the first state.
 //!
 //! So a Lease is never released while a handler of its shard runs.
 
@@ -61,8 +62,8 @@ const ONLY_SHARD: u32 = 0;
 /// How much of the host's name goes into this replica's identity.
 const LONGEST_HOST_NAME: usize = 63;
 
-/// Holds Leases until shutdown has drained their shards. `first_round_done` is dropped after the
-/// first round, which tells start-up to go on.
+/// Takes part in the election, and returns when the shutdown has drained every shard of this
+/// replica. `first_round_done` is dropped after the first round, which tells start-up to go on.
 pub(crate) async fn run(
     cluster: Arc<Cluster>,
     first_round_done: oneshot::Sender<()>,
@@ -85,10 +86,11 @@ pub(crate) async fn run(
     Ok(())
 }
 
-/// Fails if RBAC forbids the Leases of the default election. It changes nothing, so start-up calls
-/// it before the pod touches the webhooks or the CRDs of the release that is running.
+/// Fails if the election is on only by default, and RBAC forbids its Leases. The check changes
+/// nothing in the cluster. Start-up calls it early, so that a pod which cannot run stops before it
+/// changes the webhooks or the CRDs of the release that is running.
 pub(crate) async fn check_permissions(cluster: &Arc<Cluster>) -> Result<(), Error> {
-    if !is_unasked_for(&cluster.config) {
+    if !is_election_on_by_default(&cluster.config) {
         return Ok(());
     }
     let client = LeaseClient::new(cluster.clone(), Timing(cluster.config.lease_duration));
@@ -98,14 +100,17 @@ pub(crate) async fn check_permissions(cluster: &Arc<Cluster>) -> Result<(), Erro
     }
 }
 
-fn is_unasked_for(config: &Config) -> bool {
+/// Whether there is an election only because the operator runs in a pod. Neither the program nor a
+/// flag has asked for the election.
+fn is_election_on_by_default(config: &Config) -> bool {
     config.election.is_some() && config.election_is_default && !config.take_over
 }
 
-/// If nobody has asked for the election, the pod's Role may never have had a rule for Leases. If the
-/// pod waited for that rule, it would run and handle nothing.
+/// Turns an RBAC failure into an error that stops the operator, if the election is on only by
+/// default. The pod's Role may then never have had a rule for Leases. If the pod kept retrying, it
+/// would run and handle nothing.
 fn refuse_if_forbidden(config: &Config, failure: &Failure) -> Result<(), Error> {
-    if is_unasked_for(config) && *failure.cause() == Cause::Rbac {
+    if is_election_on_by_default(config) && *failure.cause() == Cause::Rbac {
         return Err(Error::Setup(format!(
             "cannot take part in the election, which is on by default in a pod: {failure}. Grant \
              the rules for Leases that the command `rbac` prints, or pass --leader-elect=false if \
@@ -133,13 +138,13 @@ struct Elector {
     list_scope: ListScope,
     /// The first failure of this round.
     failure: Option<Failure>,
-    /// All requests of some round have succeeded.
+    /// Whether there has been a round in which every request succeeded.
     has_reached_leases: bool,
     /// What the last "standing by" log line said, so that the line is not repeated in each round.
     logged_standby: Option<Standby>,
     /// The panic of a shard's task, which the next round returns.
     panic: Option<JoinError>,
-    /// A round has noticed the shutdown, so no more Leases are taken.
+    /// Whether a round has noticed the shutdown. No more Leases are taken from then on.
     is_leaving: bool,
 }
 
@@ -175,9 +180,12 @@ fn new_identity() -> String {
     format!("{host}-{:08x}", fastrand::u32(..))
 }
 
+/// Describes which objects this replica handles, so that a replica on standby can warn if the
+/// leader handles other objects.
+///
 /// Two installations of one program may split the objects by namespace, or with selectors that they
-/// give to `Operator::configure`. The digest leaves out the handlers' names, which a release may
-/// change.
+/// give to `Operator::configure`. The digest of those selectors leaves out the handlers' names,
+/// which a release may change.
 fn scope_of(cluster: &Cluster) -> Scope {
     let mut configured = BTreeSet::new();
     for handler in cluster.resources.iter().flat_map(|resource| &resource.rules.handlers) {
@@ -221,6 +229,7 @@ impl Elector {
         }
     }
 
+    /// Whether the operator is shutting down, and the last of this replica's shards has ended.
     fn has_left(&self) -> bool {
         self.is_leaving && self.shard_tasks.is_empty()
     }
@@ -230,8 +239,9 @@ impl Elector {
         let now = clock::now();
         let mut poll_period = self.timing.poll_period();
         if self.election.rival(now).is_some() {
-            // Two rivals that start together both stand back. If they kept in step, they would also
-            // try again together, for ever.
+            // Two rivals that start together see each other, and both stand by. If they polled at
+            // the same times, they would also try again together, for ever. So the period is
+            // random.
             poll_period = poll_period.mul_f64(0.5 + fastrand::f64() / 2.0);
         }
         let next_poll = now + poll_period;
@@ -244,8 +254,9 @@ impl Elector {
         }
     }
 
-    /// Lists the Leases, renews ours, moves shards, and releases the Leases of ended shards. A
-    /// failed request is only reported to `health`, since the next round tries again.
+    /// Lists the Leases, renews this replica's Leases, moves shards, and releases the Leases of
+    /// ended shards. A failed request is only reported to `health`, since the next round tries
+    /// again.
     async fn round(&mut self) -> Result<(), Error> {
         while let Some(ended) = self.shard_tasks.try_join_next() {
             self.end_shard(ended);
@@ -271,6 +282,8 @@ impl Elector {
         self.report_round()
     }
 
+    /// Tells `health` whether the round's requests have succeeded. It fails only if RBAC forbids an
+    /// election that is on by default.
     fn report_round(&mut self) -> Result<(), Error> {
         let Some(failure) = self.failure.take() else {
             self.has_reached_leases = true;
@@ -280,7 +293,8 @@ impl Elector {
             self.health.working();
             return Ok(());
         };
-        // The server may have been out of reach for `check_permissions`.
+        // `check_permissions` passes if the API server is out of reach. So until a round has
+        // succeeded, a missing RBAC rule may still come to light here.
         if !self.has_reached_leases {
             refuse_if_forbidden(&self.cluster.config, &failure)?;
         }
@@ -401,11 +415,13 @@ impl Elector {
         Ok(())
     }
 
-    /// A *rival* is a replica with another mode, which covers the same objects with other Leases.
-    /// This replica takes nothing until all Leases of its rivals are released or have expired.
+    /// Stands by for a rival, which covers the same objects with other Leases. This replica takes
+    /// nothing until all Leases of its rivals are released or have expired.
     async fn stand_by_for_rival(&mut self) -> Result<(), Error> {
         if self.cluster.config.take_over {
-            // The replicas hand their shards only to a local run that has their mode.
+            // The deployed replicas hand their shards only to a local run that has the same mode,
+            // so waiting would not help. A rival that was not yet seen to renew its Lease may have
+            // crashed, and is no error.
             return match self.election.rival(clock::now()) {
                 Some(Rival::Running(Lease { holder, mode, .. })) => Err(Error::TakeOver(format!(
                     "{holder} runs with {mode}; give this run the same flag"
@@ -413,15 +429,19 @@ impl Elector {
                 Some(Rival::Unconfirmed) | None => Ok(()),
             };
         }
-        // A rival that has started at the same moment would wait for our membership Lease.
+        // Delete the membership Lease of this replica. Otherwise a rival that has started at the
+        // same moment would see that Lease and stand by too, and neither replica would take a
+        // shard.
         self.leave_membership().await;
         self.log_standby();
         Ok(())
     }
 
-    /// Two runs with `--take-over` must not run together. If the other run was seen to renew its
-    /// Lease, this returns an error. Otherwise that run may have crashed, so this one waits until
-    /// the Lease is renewed or expires.
+    /// Whether another local run with `--take-over` has a Lease that this run must wait for.
+    ///
+    /// Two such runs must not run together. If the other run was seen to renew its Lease, the
+    /// result is an error. Otherwise the other run may have crashed, so this run waits until that
+    /// Lease is renewed or expires.
     fn must_wait_for_other_take_over(&self) -> Result<bool, Error> {
         match self.election.other_take_over(clock::now()) {
             Some(Rival::Running(Lease { holder, .. })) => Err(Error::TakeOver(format!(
@@ -453,8 +473,8 @@ impl Elector {
             return;
         }
         // Two replicas with different modes may start together. They claim different Leases, so
-        // both claims can succeed. So each lists again before it starts a handler, and at least one
-        // of the two then sees the other.
+        // both claims can succeed. So each replica lists again before it starts a handler, and at
+        // least one of the two then sees its rival's Lease.
         let has_fresh_list = self.list_leases().await;
         if !has_fresh_list || self.election.rival(clock::now()).is_some() {
             return;
@@ -480,6 +500,7 @@ impl Elector {
         }
     }
 
+    /// Why this replica stands by, or `None` if it does not.
     fn standby(&self) -> Option<Standby> {
         if let Some(local_run) = self.election.taken_over_by(clock::now()) {
             return Some(Standby::TakeOver(local_run.to_owned()));
@@ -544,8 +565,9 @@ impl Elector {
     /// Takes or renews the Leases of these names. Returns the new renew deadline of each Lease
     /// whose write succeeded.
     async fn claim(&mut self, names: Vec<String>) -> HashMap<String, Time> {
-        // The other replicas count the duration from when they see the write. Counting from before
-        // the request makes sure that this replica stops before they take the Lease for expired.
+        // The other replicas count the Lease's duration from when they see the write. This replica
+        // counts from before the request, so it stops its handlers before any other replica
+        // considers the Lease expired.
         let sent_at = clock::now();
         let stamp = clock::skew().to_wall(sent_at);
         let writes = names.into_iter().map(|name| self.election.claim(name, stamp)).collect();

@@ -35,7 +35,7 @@ const BRIEF_THROTTLING: Duration = Duration::from_secs(10);
 struct WatchKey<'a> {
     /// The resource's *label*, which is its name in the log and in metrics, or [`ELECTION`].
     resource: Cow<'a, str>,
-    /// `None` for a watch of all namespaces.
+    /// The watched namespace. `None` for a watch of all namespaces.
     namespace: Option<Cow<'a, str>>,
 }
 
@@ -44,7 +44,7 @@ impl WatchKey<'_> {
         self.resource == ELECTION
     }
 
-    /// The words after "cannot" in a message.
+    /// The words after "cannot" in a message, such as `watch pods in shop`.
     fn task(&self) -> String {
         if self.is_election() { format!("take part in {self}") } else { format!("watch {self}") }
     }
@@ -61,8 +61,8 @@ impl fmt::Display for WatchKey<'_> {
 
 /// The state of one watch. The operator is ready only while each watch is `Live` or `Absent`.
 ///
-/// A watch begins as `NotListed`. Each other state can follow any state, and is entered through the
-/// method of [`WatchHealth`] that it names.
+/// A watch begins as `NotListed`. Each other state can follow any state. The comment on a state
+/// names the method of [`WatchHealth`] that enters the state.
 #[derive(Clone, Default, PartialEq)]
 enum Status {
     /// The watch has neither worked nor failed yet.
@@ -111,15 +111,16 @@ struct WatchState {
     outage: Option<Outage>,
 }
 
-/// A run of failures of one watch. It outlasts a reconnection, since a server that accepts each
-/// watch and cuts it at once has not recovered.
+/// A run of failures of one watch. The outage does not end when the watch reconnects, since a
+/// server that accepts each watch and closes it at once has not recovered.
 #[derive(Clone)]
 struct Outage {
     began: Instant,
     /// From when the outage counts towards giving up. [`Watches::check_outages`] moves this forward
     /// for as long as a restart would not help.
     counts_since: Instant,
-    /// When the cause of `last_failure` was last warned of.
+    /// When the last warning was logged. `None` if the cause of `last_failure` has had no warning
+    /// yet.
     warned: Option<Instant>,
     last_failure: Failure,
 }
@@ -223,7 +224,8 @@ impl Watches {
 }
 
 impl Health {
-    /// The line of the resource with this label. It is added to the report if it is not there yet.
+    /// Returns the line of the resource with this label, or of the election. The line is added to
+    /// the report if it is not there yet.
     pub(crate) fn register_watch(self: &Arc<Self>, label: String) -> WatchHealth {
         let key = WatchKey { resource: label.into(), namespace: None };
         self.watches.lock().lines.entry(key.clone()).or_default();
@@ -274,12 +276,12 @@ impl WatchHealth {
         })
     }
 
-    /// The server has accepted the watch.
+    /// Records that the server has accepted the watch. An outage does not end yet.
     pub(crate) fn connected(&self) {
         self.update(|watch| watch.status = Status::Live);
     }
 
-    /// The watch has delivered an event or has stayed open, so any outage is over.
+    /// Ends any outage, because the watch has delivered an event or has stayed open.
     pub(crate) fn working(&self) {
         let ended_outage = self.update(|watch| watch.outage.take());
         if ended_outage.is_some() {
@@ -288,7 +290,8 @@ impl WatchHealth {
         }
     }
 
-    /// The resource's CRD is not installed. That is reported, but is not a failure.
+    /// Records that the resource's CRD is not installed. The operator is then unready, but does not
+    /// give up.
     pub(crate) fn waiting(&self, why: String) {
         let status = Status::WaitingForCrd(why);
         let has_changed = self.reset_to(status.clone());
@@ -297,7 +300,8 @@ impl WatchHealth {
         }
     }
 
-    /// The resource is optional, and its CRD is not installed.
+    /// Records that the resource is optional and its CRD is not installed. The operator can still
+    /// be ready.
     pub(crate) fn absent(&self) {
         let has_changed = self.reset_to(Status::Absent);
         if has_changed {
@@ -305,7 +309,7 @@ impl WatchHealth {
         }
     }
 
-    /// A request has failed, and will be made again after `retry_in`.
+    /// Records and logs that a request has failed, and will be made again after `retry_in`.
     pub(crate) fn failing(&self, failure: &Failure, retry_in: Duration) {
         let logged = self.update(|watch| watch.record_failure(failure));
         let line =
@@ -336,9 +340,9 @@ impl WatchHealth {
         self.health.watches.lock().lines.remove(&self.key);
     }
 
-    /// For a resource that the server has stopped serving, as when its CRD was deleted. The lines
-    /// of the resource's `namespaces` are replaced by this one line, which takes over the longest
-    /// outage among them.
+    /// Records that the server has stopped serving the resource, as when its CRD was deleted. The
+    /// lines of the resource's `namespaces` are replaced by this one line, which takes over the
+    /// longest outage among them.
     pub(crate) fn merge(&self, namespaces: impl Iterator<Item = Self>) {
         let mut watches = self.health.watches.lock();
         let mut outages = Vec::new();

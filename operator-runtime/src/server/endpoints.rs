@@ -63,8 +63,8 @@ impl Endpoints {
         json_reply(status, &report)
     }
 
-    /// A scrape calls the user's code, which may be slow. So the scrape runs on another thread, and
-    /// the kubelet's probes do not wait for the scrape.
+    /// Answers `/metrics`. A scrape calls the user's code, which may be slow. So the scrape runs on
+    /// another thread, and the kubelet's probes do not wait for the scrape.
     #[cfg(feature = "metrics")]
     async fn metrics(&self) -> anyhow::Result<Reply> {
         const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";

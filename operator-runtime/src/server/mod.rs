@@ -37,7 +37,8 @@ use crate::{
     net::{self, bind_everywhere, in_a_pod},
 };
 
-/// Further clients wait in the operating system's backlog.
+/// The most connections that are served at once. Further clients wait in the operating system's
+/// backlog.
 const MAX_CONNECTIONS: usize = 128;
 /// A connection serves one request, and is closed after this long whatever its state.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -78,6 +79,8 @@ fn cannot_listen(what: String, source: io::Error) -> Error {
     Error::Listen { what, flag: "--health-addr", source }
 }
 
+/// Binds the port when no `--health-addr` is given.
+///
 /// The kubelet probes a pod at the pod's IP and at the port in its manifest, so no other port will
 /// do there. Outside a pod, only this machine may connect, and it is no error if the port is taken,
 /// as it is when a developer runs two operators. The operating system then picks a free port.
@@ -127,7 +130,8 @@ async fn accept_connections(listener: TcpListener, endpoints: Arc<Endpoints>) ->
     Ok(())
 }
 
-/// The permit counts this connection against [`MAX_CONNECTIONS`] until the function returns.
+/// Answers one request. The permit counts this connection against [`MAX_CONNECTIONS`] until the
+/// function returns.
 async fn serve_connection(
     stream: TcpStream,
     endpoints: Arc<Endpoints>,

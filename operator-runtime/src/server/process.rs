@@ -25,7 +25,7 @@ fn cpu_seconds() -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
-/// `None` if `/proc` cannot be read, as in some sandboxes.
+/// The process's resident memory. `None` if `/proc` cannot be read, as in some sandboxes.
 fn resident_bytes() -> Option<f64> {
     let statm = std::fs::read_to_string("/proc/self/statm").ok()?;
     // The second number in that file is the count of resident pages.

@@ -115,7 +115,8 @@ impl Scrape {
         // A resource that is only watched, such as that of a child, has no queue and no failures.
         if resource.is_handled() {
             self.add_queue(&labels, &counts, now);
-            // The API server has written the time of a deletion.
+            // The age of a deletion is counted from a `deletionTimestamp`, which the API server has
+            // written. So these gauges need the wall clock, and not the steady clock in `now`.
             self.add_troubles(&labels, &counts, clock::wall());
         }
     }

@@ -39,13 +39,14 @@ pub(super) fn render(cluster: &Cluster) -> String {
     metrics.registries.iter().chain([&gauges]).filter_map(encode).collect()
 }
 
-/// `None` if the registry is left out of this scrape.
+/// Encodes a registry as text. Returns `None` and warns if the registry must be left out of this
+/// scrape.
 fn encode(registry: &Registry) -> Option<String> {
     let Some(text) = user::encode(registry) else {
         tracing::warn!("a registry of metrics cannot be encoded, so this scrape lacks it");
         return None;
     };
-    // A name that clashes with one of the SDK's stops the operator at start. But a
+    // A metric with the name of a built-in metric stops the operator at start. But a
     // prometheus-client `Collector` can add a metric later, and Prometheus may reject a whole
     // scrape that has a name twice.
     if let Err(clash) = names::encoded(&text).try_for_each(names::check) {
