@@ -1,7 +1,8 @@
 //! Tells one build of the operator from another.
 //!
-//! A handler that a bug has parked gets another attempt once the fix is deployed. The crate's
-//! version would not do as the sign of that, since many teams never change it.
+//! A handler that has failed for good is *parked*, and is not retried. If a bug was the cause, the
+//! handler should run again once the fix is deployed, so a new build gives it another attempt. The
+//! crate's version cannot show that the build is new, since many teams never change the version.
 
 use std::{fs::File, io, sync::LazyLock};
 

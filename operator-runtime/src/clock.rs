@@ -31,11 +31,12 @@ static START: LazyLock<Start> = LazyLock::new(|| Start {
     since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO),
 });
 
-/// The [`Skew`] as it was last measured.
+/// How many milliseconds the wall clock was ahead of the steady clock after its last jump; see
+/// [`Skew`].
 static SKEW: AtomicI64 = AtomicI64::new(0);
 
-/// How often the wall clock is compared with the steady clock. A smaller difference than this does
-/// not count as a jump.
+/// How often the wall clock is compared with the steady clock. A change of less than this duration
+/// does not count as a jump.
 const SKEW_PRECISION: Duration = Duration::from_secs(1);
 
 thread_local! {
@@ -91,7 +92,8 @@ pub(crate) async fn next_jump(known: Skew) -> Skew {
     }
 }
 
-/// `None` if the thread was held up between reading the two clocks, which would look like a jump.
+/// Measures how far the wall clock is ahead of the steady clock. `None` if the thread was held up
+/// between reading the two clocks, since the delay would look like a jump.
 fn measure_skew() -> Option<Skew> {
     let before = START.instant.elapsed();
     let wall = SystemTime::UNIX_EPOCH.elapsed().ok()?;
@@ -107,8 +109,8 @@ fn measure_skew() -> Option<Skew> {
 pub(crate) fn steady() -> Time {
     let start = &*START;
     let now = tokio::time::Instant::now().into_std();
-    // At least one of these two is zero. A tokio clock that was paused before `START` was first
-    // read is behind it.
+    // `now` is usually after the start. But a test may have paused tokio's clock before `START` was
+    // first read, and `now` is then before the start. At least one of the two durations is zero.
     let after_start = now.duration_since(start.instant);
     let before_start = start.instant.duration_since(now);
     Time(0) + (start.since_epoch + after_start).saturating_sub(before_start)
@@ -143,7 +145,8 @@ async fn sleep_in_a_test(duration: Duration, mut ahead: watch::Receiver<Duration
     }
 }
 
-/// A time that `SystemTime` cannot hold, as from a forged record, becomes the epoch.
+/// Converts `time` to a `SystemTime`. A time that `SystemTime` cannot hold, as from a forged
+/// record, becomes the epoch.
 pub(crate) fn to_system(time: Time) -> SystemTime {
     SystemTime::UNIX_EPOCH
         .checked_add(Duration::from_millis(time.0))

@@ -1,8 +1,10 @@
-//! Finds the stored data that a CRD would cost, for `--install-crds` and the command `check-crds`.
+//! Finds the stored data that applying a CRD would erase, for `--install-crds` and the command
+//! `check-crds`.
 //!
 //! After a rollback, the older release would apply its older CRD. The API server accepts a schema
-//! that lacks a field, and then erases that field at each object's next write. It also lets a
-//! version go that `managedFields` still name, and then empties those at the next write.
+//! that lacks a field, and then erases that field at each object's next write. The API server also
+//! accepts a CRD without a version that an object's `managedFields` still name, and then empties
+//! those `managedFields` at the object's next write.
 //!
 //! So if the new CRD drops a field or a version, the objects are read first. They are read in all
 //! namespaces, since a CRD is for the whole cluster.
@@ -21,14 +23,16 @@ use crate::commands::manifests::Crd;
 
 /// Why a CRD must not replace the installed CRD.
 pub(crate) enum Loss {
-    /// An object has a field that the CRD drops, or it cannot be told whether one has.
+    /// An object has a field that the CRD drops, or the objects could not be checked for such a
+    /// field. The text says which.
     Field(String),
     /// The CRD drops a version that objects need. The text says what to do first.
     Version(String),
 }
 
 impl Loss {
-    /// `ways_out` says how the caller's user can keep a field.
+    /// The message for the user. `ways_out` is the advice on how to keep a dropped field, which
+    /// differs between `--install-crds` and `check-crds`.
     pub(crate) fn explain(&self, ways_out: &str) -> String {
         match self {
             Self::Field(what) => format!("{what}. {ways_out}"),
@@ -37,12 +41,14 @@ impl Loss {
     }
 }
 
-/// Returns `None` if `crd` may replace the installed CRD.
+/// Finds the first reason why `crd` must not replace the installed CRD. `None` if there is no such
+/// reason.
 pub(crate) async fn find(api: &Api, crd: &Crd) -> Result<Option<Loss>, Failure> {
     let Some(installed) = api.get_optional(&format!("{CRDS}/{}", crd.name)).await? else {
         return Ok(None);
     };
-    // The server would refuse such a CRD, and its objects may be unreadable to this release.
+    // The API server would refuse the new CRD, for example because it drops a stored version. Stop
+    // here, since this release may not even be able to read the objects.
     if let Some(refusal) = CrdChange::between(&installed, &crd.value).refusals.pop() {
         return Ok(Some(Loss::Version(refusal)));
     }
@@ -57,7 +63,8 @@ pub(crate) async fn find(api: &Api, crd: &Crd) -> Result<Option<Loss>, Failure> 
             id: ResourceId { version: name.into(), ..crd.id.clone() },
             old_schema: &version["schema"]["openAPIV3Schema"],
             new_schema,
-            // Each version shows the same `managedFields`, so they are read in only one.
+            // Each version shows the same `managedFields`, so they are checked only in the stored
+            // version.
             dropped_versions: if version["storage"] == true { &dropped } else { &[] },
         };
         if let Some(loss) = check.run(api).await? {
@@ -88,7 +95,8 @@ impl Check<'_> {
         }
     }
 
-    /// A field or a version that the new CRD drops. With none, no object needs to be read.
+    /// A field or a version that the new CRD drops. If the CRD drops nothing, no object needs to be
+    /// read.
     fn first_dropped(&self) -> Option<String> {
         for misfit in possible_misfits(self.old_schema, self.new_schema) {
             if let Misfit::Lost(path) = misfit {

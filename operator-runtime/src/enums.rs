@@ -6,14 +6,15 @@
 //!
 //! - Its *shape* is one schema that accepts and stores the values of all variants ([`union`]).
 //! - Each variant has *validations*, which say what its values must meet beyond the shape
-//!   ([`validations`]). A value must meet those of at least one variant. Kubernetes does not allow
-//!   the keyword `type` in them.
+//!   ([`validations`]). A value must meet the validations of at least one variant. Kubernetes does
+//!   not allow the keyword `type` in validations.
 //!
 //! For `Disk { size }` and `Bucket { name }` with the tag `type`, the shape is an object with the
 //! fields `type`, `size` and `name`. The validations of `Disk` say that `type` is `Disk` and that
 //! `size` is required.
 //!
-//! schemars calls [`structural_enum`] for each enum that names it, while a CRD is generated.
+//! schemars calls [`structural_enum`] for each enum that has it as its `transform`, while a CRD is
+//! generated.
 
 use kube::core::schema::{OptionalEnum, StructuralSchemaRewriter};
 use operator_core::schema::PRESERVE;

@@ -12,8 +12,8 @@ use operator_core::{object::Object, resource::ResourceId};
 
 use crate::{Permanent, store};
 
-/// The name of an object, as a `watches(K, map = f)` function returns it. An object converts into
-/// its name.
+/// The name of an object, as a `watches(K, map = f)` function returns it. `From` converts any
+/// object into its name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectName {
     pub(crate) namespace: Option<String>,

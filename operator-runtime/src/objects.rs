@@ -52,9 +52,9 @@ impl Readiness {
     }
 }
 
-/// Returns `Ok` if `object` is [ready](Readiness), so that `?` ends the handler until then. A
-/// change of a child runs its parent's `on::reconcile` again, so the handler goes on as soon as the
-/// child is ready.
+/// Returns `Ok` if `object` is [ready](Readiness), and otherwise an error with which `?` ends this
+/// call of the handler. A change of a child runs its parent's `on::reconcile` again, so the handler
+/// goes on as soon as the child is ready.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;

@@ -58,7 +58,7 @@ pub use operator_macros::update;
 
 /// Runs when a field appears, changes or is removed, and for a new object that has the field.
 ///
-/// `old` and `new` narrow it to certain changes.
+/// The options `old` and `new` narrow it to changes from or to a certain value.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::Pod;
@@ -90,8 +90,8 @@ pub use operator_macros::delete;
 
 /// Runs at start, for each existing object that has no create handler still due.
 ///
-/// With leader election, it runs each time a replica takes over. Stack it with `on::create` to
-/// rebuild what lives only in memory.
+/// With leader election, it runs each time a replica takes over. Put it on the same function as
+/// `on::create` to rebuild what lives only in memory.
 ///
 /// ```
 /// # use k8s_openapi::api::networking::v1::Ingress;
@@ -331,8 +331,8 @@ pub use operator_macros::mutate;
 /// Converts one version of a custom resource to another, as a conversion webhook.
 ///
 /// The function need not be async. Each version needs a chain of functions to the stored version
-/// and a chain back. The metadata is copied for you. If the function returns no status, so are the
-/// status fields that both versions have.
+/// and a chain back. The metadata is copied for you. If the function returns no status, the status
+/// fields that both versions have are copied too.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;

@@ -46,7 +46,7 @@ pub struct Operator {
 impl Operator {
     /// `name` is a DNS name that you own, such as `db.example.com`. It prefixes the finalizer and
     /// the *record*, the annotation in which the operator stores its handlers' progress on each
-    /// object. Under another name, the operator takes every object for a new one.
+    /// object. If you change the name, the operator treats every object as new.
     pub fn new(name: impl Into<String>) -> Self {
         Self {
             config: Config::new(name.into()),
@@ -93,9 +93,9 @@ impl Operator {
         self
     }
 
-    /// Narrows `Cache<K>` and `watches(K)` with selectors that the API server applies. To those
-    /// two, an object that does not match looks absent. Handlers, indexes, `Children` and `Refs` of
-    /// that kind are not affected.
+    /// Narrows `Cache<K>` and `watches(K)` with selectors that the API server applies. An object
+    /// that does not match the selectors looks absent there. Handlers, indexes, `Children` and
+    /// `Refs` of that kind are not affected.
     ///
     /// ```
     /// use k8s_openapi::api::core::v1::Pod;
@@ -141,9 +141,11 @@ impl Operator {
         self
     }
 
-    /// Keys the digests in records with a secret of at least 16 bytes, so that a weak password
-    /// cannot be guessed from them. To turn this on runs no handler. After a change to another
-    /// key, or to none, the old digests say nothing, so update and field handlers run once.
+    /// Sets a secret key of at least 16 bytes for the digests in each object's record. Without a
+    /// key, a weak password in a spec could be guessed from its digest.
+    ///
+    /// Setting the first key runs no handler. After a change to another key, or to no key, the old
+    /// digests cannot be compared, so update and field handlers run once.
     pub fn digest_key(mut self, key: impl AsRef<[u8]>) -> Self {
         self.config.digest_key = Some(key.as_ref().to_vec());
         self
@@ -252,8 +254,9 @@ impl Operator {
     }
 
     /// Says that the operator works without this kind. While its CRD is missing, no probe, alert or
-    /// `doctor` check fails, and `is_served()` is false on its `Children` and `Cache`. The kind then
-    /// counts as empty, so `Children::sync` prunes after a read of it.
+    /// `doctor` check fails, and `is_served()` is false on its `Children` and `Cache`. The kind
+    /// then counts as empty. So `Children::sync` still prunes in a handler that has read the kind,
+    /// which it does not do for a missing kind that is not optional.
     pub fn optional<K: kube::Resource<DynamicType = ()>>(mut self) -> Self {
         self.config.optional.push(ResourceId::of::<K>());
         self
@@ -264,15 +267,15 @@ impl Operator {
     /// `Ready` is `False` once deletion begins. The CRD from [`crd`](Self::crd) gains the fields
     /// that this needs.
     ///
-    /// A kind that is given to `crd` has this by default if one of its handlers has
+    /// This is on by default for a kind that is given to `crd`, if one of its handlers has
     /// `condition = "Ready"`.
     pub fn kstatus<K: kube::Resource<DynamicType = ()>>(mut self) -> Self {
         self.config.kstatus.push(ResourceId::of::<K>());
         self
     }
 
-    /// Serves `/healthz`, `/readyz` and `/metrics` here. [`run`](Self::run) serves them only if
-    /// this is set.
+    /// Serves `/healthz`, `/readyz` and `/metrics` at this address. [`run`](Self::run) serves them
+    /// only if this is set.
     pub fn health_addr(mut self, address: SocketAddr) -> Self {
         self.config.health = Address::Given(address);
         self
@@ -350,7 +353,7 @@ impl Operator {
 
 #[cfg(feature = "webhooks")]
 impl Operator {
-    /// Serves webhooks here. The default is port 9443, or that of
+    /// Serves webhooks at this address. The default is port 9443, or that of
     /// [`webhook_url`](Self::webhook_url).
     pub fn webhook_addr(mut self, address: SocketAddr) -> Self {
         self.config.webhooks.webhook_addr = Some(address);

@@ -80,7 +80,7 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    /// The handler is called again in ten seconds. `message` says what it waits for.
+    /// Asks for another call of the handler in ten seconds. `message` says what it waits for.
     pub fn new(message: impl Into<String>) -> Self {
         Self { message: message.into(), after: None, reason: None }
     }

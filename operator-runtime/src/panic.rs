@@ -112,7 +112,8 @@ fn take_panic_location() -> String {
     PANIC_LOCATION.take().unwrap_or_default()
 }
 
-/// `panic!` throws a `&str` for a literal message, and a `String` for a formatted one.
+/// The text of a panic. `panic!` throws a `&str` for a literal message, and a `String` for a
+/// formatted one.
 fn message_of(payload: &(dyn Any + Send)) -> &str {
     if let Some(literal) = payload.downcast_ref::<&str>() {
         literal

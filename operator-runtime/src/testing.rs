@@ -39,7 +39,7 @@ use crate::{
     store::{self, Presence, QueueState, StoreEntry},
 };
 
-/// Later calls are not recorded.
+/// The most handler calls that are recorded. Later calls are left out.
 const MAX_CALLS: usize = 100_000;
 const WATCH_IS_BEHIND: &str = "has changed, and the watch has yet to say so";
 
@@ -49,9 +49,9 @@ const WATCH_IS_BEHIND: &str = "has changed, and the watch has yet to say so";
 pub struct HandlerCall {
     /// The handler's key, such as `provision/create`.
     pub handler: String,
-    /// The object's name; empty for a handler of the process.
+    /// The object's name; empty for a handler that has no object, such as `on::startup`.
     pub object: String,
-    /// Why it failed or waits.
+    /// Why the handler failed or waits. `None` if it succeeded.
     pub error: Option<String>,
 }
 
@@ -59,6 +59,7 @@ pub struct HandlerCall {
 #[doc(hidden)]
 pub struct PendingWork {
     pub reason: String,
+    /// The object that the work is about, if the operator's store has that object.
     pub object: Option<Value>,
 }
 
@@ -79,6 +80,7 @@ pub struct Observer {
     calls: Mutex<Vec<HandlerCall>>,
     operators: Mutex<Vec<Weak<ObservedOperator>>>,
     had_webhooks: AtomicBool,
+    /// How far the test has moved the clock ahead.
     clock_offset: watch::Sender<Duration>,
 }
 
@@ -87,7 +89,7 @@ pub struct Observer {
 #[doc(hidden)]
 pub struct ObservedOperator {
     observer: Arc<Observer>,
-    /// Unset until the operator has logged in.
+    /// The operator's live state. It is unset until the operator has logged in.
     cluster: OnceLock<Weak<Cluster>>,
     has_been_ready: AtomicBool,
 }
@@ -144,6 +146,7 @@ impl Observer {
         !self.running_operators().is_empty()
     }
 
+    /// Moves the clock of all the test's operators ahead.
     pub fn advance(&self, by: Duration) {
         self.clock_offset.send_modify(|offset| *offset = offset.saturating_add(by));
     }
@@ -164,7 +167,8 @@ impl Observer {
         self.calls.lock().clone()
     }
 
-    /// The reasons why the operators are not idle. `client` must be free of injected faults.
+    /// The reasons why the operators are not idle. The objects are listed through `client`, which
+    /// must not be subject to the test's injected faults.
     pub async fn pending_work(
         &self,
         client: Client,
@@ -246,7 +250,7 @@ impl ObservedOperator {
         operator.start(Connection::Test(environment), stop).await
     }
 
-    /// The error holds the report of `/readyz`.
+    /// Returns `Ok` if the operator is ready. Otherwise the error holds the report of `/readyz`.
     pub fn readiness(&self) -> Result<(), String> {
         let cluster = self.cluster().ok_or("it has not logged in")?;
         let (is_ready, report) = cluster.health.readiness();
@@ -315,10 +319,13 @@ fn why_busy(entry: &StoreEntry, now: Time, wait_for: WaitFor) -> Option<&'static
             return Some("waits for a limit");
         }
     } else if is_failing || is_limited {
+        // The object waits for a back-off or a limit, and the test does not wait for those.
         return None;
     }
 
     let tracked = current?;
+    // An object in this replica's shards is still to be handled if no worker has visited it yet, or
+    // if it has events that no handler has seen.
     let is_ours = tracked.lease.is_some();
     if is_ours && (!tracked.visited || tracked.inbox.is_some()) {
         return Some("has yet to be handled");
@@ -333,7 +340,8 @@ struct Listed {
     belongs_in_store: bool,
 }
 
-/// Lists the resource with the selectors of the operator's own watch. The keys are the store's.
+/// Lists the resource with the selectors of the operator's own watch. The result has the same keys
+/// as the operator's store.
 async fn list(
     cluster: &Cluster,
     resource: &Resource,
@@ -403,6 +411,7 @@ async fn unseen_changes(
 fn watch_has_delivered(entry: &StoreEntry, listed_version: Option<Version>) -> bool {
     let state = entry.lock();
     let Some(tracked) = &state.current else { return listed_version.is_none() };
+    // The object has stopped matching the watch's selectors, so the list must lack it too.
     if tracked.presence == Presence::FilteredOut {
         return listed_version.is_none();
     }
