@@ -56,8 +56,9 @@ struct Probed {
 /// The state of the admission and conversion webhooks.
 #[derive(Clone, Default)]
 pub(crate) struct WebhookHealth {
-    /// Whether the HTTPS server takes connections and is not shutting down. It is also `true` for
-    /// an operator that serves no webhook, so that the same readiness probe passes.
+    /// Whether the HTTPS server takes connections and is not shutting down. With the feature
+    /// `webhooks`, it is also `true` for an operator that serves no webhook, so that the same
+    /// readiness probe passes.
     pub(crate) serving: bool,
     /// Why the API server may not be calling the webhooks.
     pub(crate) problem: Option<String>,

@@ -325,7 +325,7 @@ fn why_busy(entry: &StoreEntry, now: Time, wait_for: WaitFor) -> Option<&'static
 
     let tracked = current?;
     // An object in this replica's shards is still to be handled if no worker has visited it yet, or
-    // if it has events that no handler has seen.
+    // if something has arrived in its inbox since the last visit.
     let is_ours = tracked.lease.is_some();
     if is_ours && (!tracked.visited || tracked.inbox.is_some()) {
         return Some("has yet to be handled");
