@@ -86,6 +86,7 @@ impl Scan {
         Ok(())
     }
 
+    /// Checks the literal arguments of one method call, if the method takes a type or a reason.
     fn check_call(&self, receiver: Receiver, method: &str, arguments: &Group) -> Result<()> {
         match (receiver, method) {
             // `condition(type, status, reason, message)`

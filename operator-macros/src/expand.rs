@@ -13,9 +13,11 @@
 //! };
 //! ```
 //!
-//! A macro knows no types, so the runtime's functions check them with trait bounds. Each call to
-//! such a function has the span of the user's token that it is about (`quote_spanned!`). rustc then
-//! shows a failed bound on the wrong parameter, and not on the whole attribute.
+//! A macro knows no types, so the runtime's functions check the types with trait bounds. Each call
+//! to such a function gets the span of the user's token that it checks (`quote_spanned!`). If a
+//! bound fails, rustc then underlines the parameter that is at fault, and not the whole attribute.
+//!
+//! In the generated code, `__plumbing` is the runtime's hidden module: see `plumbing.rs`.
 
 use operator_core::syntax::attribute::Attribute;
 use proc_macro2::{Group, Span, TokenStream, TokenTree};
@@ -109,6 +111,8 @@ fn callable(attribute: Attribute, signature: &Signature) -> TokenStream {
     let output_span = signature.output_span();
     let output = Ident::new("output", output_span);
     let reader = Ident::new(output_reader(attribute), output_span);
+    // A return value that goes into the status must not be a Kubernetes object, such as a
+    // Secret that the handler has just applied. `not_an_object` makes that mistake a compile error.
     let mut check_content = TokenStream::new();
     if reader == "status" || reader == "reconciled" {
         check_content = quote_spanned! {output_span=>
@@ -147,7 +151,8 @@ fn object_argument(object: &ObjectParameter) -> TokenStream {
     }
 }
 
-/// The function in the runtime's `registry/returns.rs` that takes this attribute's return value.
+/// The name of the function that converts this attribute's return value for the runtime. The
+/// functions are in the runtime's `registry/returns.rs`.
 fn output_reader(attribute: Attribute) -> &'static str {
     match attribute {
         Attribute::Create

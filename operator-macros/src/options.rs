@@ -101,8 +101,8 @@ impl Options {
         Ok(if named.is_empty() { positional } else { named })
     }
 
-    /// `on::update` and `on::field` take `old` only if `field` is a single path. The table says
-    /// only which options go together, and this rule depends on an option's value.
+    /// Refuses `old` on an `on::update` or `on::field` whose `field` lists several paths. The table
+    /// of options cannot express this rule, because the rule depends on an option's value.
     fn check_old_has_one_field(&self, attribute: Attribute) -> Result<()> {
         if matches!(attribute, Attribute::Update | Attribute::Field)
             && let Some(old) = self.find("old")

@@ -1,4 +1,4 @@
-//! `#[rbac(Pod, get, list)]` and `#[rbac("pods/exec", create)]`.
+//! Parses and expands `#[rbac(Pod, get, list)]` and `#[rbac("pods/exec", create)]`.
 //!
 //! The SDK cannot see which requests a function sends through a kube `Client`, so the user declares
 //! them. Each attribute becomes a static `Grant`, from which the runtime generates RBAC rules.
@@ -38,7 +38,7 @@ const USAGE: &str = "write a resource and its verbs, like `#[rbac(Pod, get, list
 /// What follows the resource in the attribute.
 struct Access {
     verbs: Vec<String>,
-    /// The `resourceNames` that the verbs are limited to. If there is none, they are not limited.
+    /// The `resourceNames` that the verbs are limited to. An empty list allows every name.
     names: Vec<Expr>,
 }
 
@@ -85,7 +85,7 @@ fn parse_declaration(input: ParseStream) -> Result<TokenStream> {
     })
 }
 
-/// A resource is written `plural[.group][/subresource]`.
+/// Checks that the literal has the form `plural[.group][/subresource]`.
 fn check_resource_name(literal: &LitStr) -> Result<()> {
     let text = literal.value();
     let is_valid = match text.split_once('/') {

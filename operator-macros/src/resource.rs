@@ -14,7 +14,8 @@ pub(crate) struct Resource {
 }
 
 impl Resource {
-    /// `parts` must be empty, or the group, the version and the plural.
+    /// Checks the group, the version and the plural in `parts`. Returns `None` if `parts` is empty,
+    /// which means that the attribute names no resource.
     pub(crate) fn from_parts(parts: Vec<Expr>) -> Result<Option<Self>> {
         let Some(last_span) = parts.last().map(Spanned::span) else { return Ok(None) };
         let Ok([group, version, plural]) = <[Expr; 3]>::try_from(parts) else {

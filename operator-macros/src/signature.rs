@@ -20,7 +20,7 @@ const EXTRACTORS_OF_A_RESOURCE: [&str; 4] = ["Cache", "Children", "Refs", "Wake"
 pub(crate) struct Signature {
     pub(crate) name: Ident,
     pub(crate) visibility: Visibility,
-    /// Only a conversion may be a plain `fn`.
+    /// Whether the function is an `async fn`. Only an `on::convert` handler may be a plain `fn`.
     pub(crate) is_async: bool,
     /// The first parameter, if the attribute takes an object.
     pub(crate) object: Option<ObjectParameter>,
@@ -34,7 +34,7 @@ pub(crate) struct Signature {
 pub(crate) struct ObjectParameter {
     /// The type without its `&`.
     pub(crate) kind: Type,
-    /// Only a conversion may take its object by value.
+    /// Whether the type has no `&`. Only an `on::convert` handler may take its object by value.
     pub(crate) is_by_value: bool,
 }
 
@@ -141,8 +141,8 @@ fn check_extractor(attribute: Attribute, extractor: &Type) -> Result<()> {
     Err(Error::new_spanned(extractor, message))
 }
 
-/// Whether `extractor` is spelled like `Children<DynamicObject>`. rustc's own error for that type
-/// is only a mismatch of two associated types.
+/// Whether `extractor` is spelled like `Children<DynamicObject>`. The macro refuses that type
+/// itself, because rustc would only report a mismatch of two associated types.
 fn is_for_dynamic_objects(extractor: &syn::Path) -> bool {
     let Some(last) = extractor.segments.last() else { return false };
     if EXTRACTORS_OF_A_RESOURCE.iter().any(|name| last.ident == name)
@@ -154,7 +154,8 @@ fn is_for_dynamic_objects(extractor: &syn::Path) -> bool {
     false
 }
 
-/// The return type. It is an error to have none if the handler exists only to return something.
+/// The return type, if the function names one. A conversion, an index or a login exists only to
+/// return something, so for those a missing return type is an error.
 fn output_type(attribute: Attribute, function: &syn::Signature) -> Result<Option<Type>> {
     if let ReturnType::Type(_, output) = &function.output {
         return Ok(Some(Type::clone(output)));
@@ -168,7 +169,8 @@ fn output_type(attribute: Attribute, function: &syn::Signature) -> Result<Option
     Err(Error::new(function.ident.span(), format!("`{attribute}` returns {required}")))
 }
 
-/// `false` for `()` and `Requeue`, also inside a `Result` or an `Option`.
+/// Whether a value of this type may be written to the status. Any type may, except `()` and
+/// `Requeue`, either alone or inside a `Result` or an `Option`.
 fn may_be_a_status(output: &Type) -> bool {
     let path = match ungrouped(output) {
         Type::Tuple(tuple) => return !tuple.elems.is_empty(),

@@ -64,6 +64,7 @@ fn wrong_form(spec: &OptionSpec, expr: &Expr) -> Error {
     Error::new_spanned(expr, usage(spec))
 }
 
+/// Checks the expression after an option's `=`, according to the option's kind.
 fn from_expr(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
     match spec.kind {
         ValueKind::ResourcePart => resource_part(spec, expr),
@@ -91,7 +92,7 @@ fn from_expr(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
         ValueKind::FieldSelector => string(spec, expr, str::parse::<FieldSelector>),
         ValueKind::Rate => string(spec, expr, str::parse::<Rate>),
         ValueKind::Cron => string(spec, expr, Cron::parse),
-        // `watches(..)` has no `= value`, and `Value::parse` has dealt with it.
+        // Never reached: `watches(..)` has no `= value`, so `Value::parse` handles it earlier.
         ValueKind::Watches => Err(wrong_form(spec, expr)),
     }
 }
@@ -174,7 +175,8 @@ fn check_subresource(text: &str) -> std::result::Result<(), &'static str> {
     Ok(())
 }
 
-/// A string or a constant. `Resource` checks the string once it has all three parts.
+/// Parses the value of `group`, `version` or `plural`, which is a string or a constant.
+/// `Resource::from_parts` checks the string's content later.
 fn resource_part(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
     if matches!(expr, Expr::Path(_)) || string_literal(expr).is_some() {
         return Ok(Value::ResourcePart(Box::new(expr.clone())));
@@ -182,6 +184,7 @@ fn resource_part(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
     Err(wrong_form(spec, expr))
 }
 
+/// Parses the name of a function, as in `when = is_large`.
 fn function(spec: &OptionSpec, expr: &Expr) -> Result<Path> {
     match expr {
         Expr::Path(function) => Ok(function.path.clone()),
@@ -215,6 +218,7 @@ fn duration(spec: &OptionSpec, expr: &Expr) -> Result<TokenStream> {
     Ok(quote!(::core::time::Duration::from_millis(#millis)))
 }
 
+/// Parses the value of the option `errors`.
 fn errors(expr: &Expr) -> Result<TokenStream> {
     match keyword(expr).as_deref() {
         Some("retry") => Ok(quote!(__plumbing::Errors::Retry)),
@@ -266,7 +270,7 @@ fn expected(expr: &Expr) -> Result<TokenStream> {
     }
 }
 
-/// Parses `["CREATE", "DELETE"]` or `"CREATE, DELETE"`, in any case.
+/// Parses `["CREATE", "DELETE"]` or `"CREATE, DELETE"`, in upper or lower case.
 fn operations(expr: &Expr) -> Result<Vec<LitStr>> {
     let advice = "write some of [\"CREATE\", \"UPDATE\", \"DELETE\", \"CONNECT\"]";
     let mut operations = Vec::new();

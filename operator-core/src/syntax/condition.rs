@@ -10,10 +10,12 @@ pub const CONDITIONS: &str = "conditions";
 /// The key of the generation that a status, or a condition, describes.
 pub const OBSERVED_GENERATION: &str = "observedGeneration";
 
+/// The most bytes that the API server allows in a condition's type.
 const TYPE_LIMIT: usize = 316;
+/// The most bytes that the API server allows in a condition's reason.
 const REASON_LIMIT: usize = 1024;
 
-/// Says why Kubernetes would refuse `text` as a condition's type.
+/// Checks that `text` can be a condition's type. The error says what to write instead.
 pub fn check_type(text: &str) -> Result<(), String> {
     let is_well_formed = match text.split_once('/') {
         Some((prefix, name)) => is_subdomain(prefix) && is_name(name),
@@ -29,7 +31,7 @@ pub fn check_type(text: &str) -> Result<(), String> {
     ))
 }
 
-/// Says why Kubernetes would refuse `text` as a condition's reason.
+/// Checks that `text` can be a condition's reason. The error says what to write instead.
 pub fn check_reason(text: &str) -> Result<(), String> {
     let is_well_formed = text.starts_with(|c: char| c.is_ascii_alphabetic())
         && text.ends_with(is_word_character)

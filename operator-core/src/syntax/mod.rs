@@ -2,8 +2,9 @@
 //! schedules and conditions.
 //!
 //! The macros check literals with these parsers at compile time, and the runtime reads the same
-//! literals with them at start-up, so the two cannot disagree. The macros build no other part of
-//! this crate, so nothing here may depend on kube or k8s-openapi.
+//! literals with the same parsers at start-up, so the two cannot disagree. The macros use only this
+//! module of the crate, and are built without kube and k8s-openapi. So nothing here may depend on
+//! those two crates.
 
 pub mod attribute;
 pub mod condition;

@@ -1,5 +1,6 @@
 //! Kubernetes' rules for names: DNS labels, DNS subdomains, and the keys and values of labels.
 
+/// The limit for a DNS label, for a label's value, and for a label's key after its prefix.
 const LONGEST_LABEL: usize = 63;
 const LONGEST_SUBDOMAIN: usize = 253;
 

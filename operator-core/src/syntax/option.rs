@@ -86,7 +86,7 @@ pub struct OptionSpec {
 pub struct Need {
     /// The option that is needed.
     pub option: &'static str,
-    /// The error message, which follows the name of the option that has the need.
+    /// The rest of the error message "`value` is about a field; ..", after the option's name.
     pub advice: &'static str,
 }
 
@@ -125,25 +125,29 @@ const RETRIED_FOR_OBJECTS: &[Attribute] =
 /// The handlers that get another attempt after an error, and can fail for good.
 const RETRIED: &[Attribute] =
     &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon, Startup];
-/// The retried handlers, and sources, which are restarted without limit.
+/// The handlers that take `backoff`: the retried handlers, and sources, which are restarted without
+/// limit.
 const WITH_BACKOFF: &[Attribute] =
     &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon, Startup, Source];
-/// All but daemons and sources, which run without end, and conversions.
+/// The handlers that take `timeout`: all except conversions, daemons and sources. Daemons and
+/// sources are meant to run without end.
 const WITH_TIMEOUT: &[Attribute] = &[
     Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Index, Startup, Cleanup, Login,
     Probe, Validate, Mutate,
 ];
-/// The retried handlers but daemons, which run without end.
+/// The handlers that take `deadline`: the retried handlers, except daemons, which are meant to run
+/// without end.
 const WITH_DEADLINE: &[Attribute] =
     &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Startup];
 /// The handlers that the command `plan` can call.
 const PLANNABLE: &[Attribute] =
     &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Startup];
 
+/// `value`, `old` and `new` say what a field must contain, so each needs the option `field`.
 const FIELD: Need =
     Need { option: "field", advice: "is about a field; add `field = \"status.phase\"`" };
 
-/// Every option. `cargo xtask api` reads the names from this text.
+/// Every option. `cargo xtask api` finds the options' names by reading this file's source text.
 pub const OPTIONS: &[OptionSpec] = &[
     option("group", ValueKind::ResourcePart, FOR_OBJECTS, "\"velero.io\""),
     option("version", ValueKind::ResourcePart, FOR_OBJECTS, "\"v1\""),
@@ -209,7 +213,7 @@ pub const OPTIONS: &[OptionSpec] = &[
     option("system_namespaces", ValueKind::Flag, ADMISSION, "true"),
 ];
 
-/// The attributes that cannot do without an option.
+/// The attributes that require an option, such as a timer, which requires a schedule.
 pub const REQUIREMENTS: &[Requirement] = &[
     Requirement {
         attribute: Field,

@@ -6,8 +6,8 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
-/// The highest count of a [`Rate`]. To enforce a rate, the operator remembers the time of each
-/// start within the period, so this bounds that memory.
+/// The highest count of a [`Rate`]. To enforce a rate, the operator remembers when each call within
+/// the period started, so the limit bounds the memory that a rate uses.
 const MOST_STARTS: u32 = 100_000;
 
 /// Why a text is not a duration, a rate or a cron expression.

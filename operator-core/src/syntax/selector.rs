@@ -119,7 +119,8 @@ impl Requirement {
 }
 
 impl Test {
-    /// `value` is `None` if the object lacks the key.
+    /// Whether the object's `value` for the key passes the test. `None` means that the object lacks
+    /// the key.
     fn passes(&self, value: Option<&str>) -> bool {
         let Some(value) = value else { return matches!(self, Self::Absent | Self::NotIn(_)) };
         match self {
@@ -151,7 +152,7 @@ fn split_terms(text: &str) -> Vec<&str> {
     let mut in_parentheses = false;
     for (position, character) in text.char_indices() {
         match character {
-            // After `=`, a parenthesis is part of an annotation's value.
+            // In `note=a(b`, the parenthesis is part of an annotation's value and opens no set.
             '(' => in_parentheses = !text[start..position].contains('='),
             ')' => in_parentheses = false,
             ',' if !in_parentheses => {
