@@ -1,4 +1,5 @@
-//! How a test scripts its pods.
+//! How a test says what each simulated pod does. The test gives `HarnessBuilder::pods` a function,
+//! its *script*, and the simulated kubelet asks that function about each pod.
 
 use std::{fmt, sync::Arc, time::Duration};
 

@@ -7,19 +7,21 @@ use serde_json::Value;
 
 use super::object::time;
 
-/// The last second that an object can hold, at the end of the year 9999.
+/// The latest time there is, at the end of the year 9999. The clock stops there if a test advances
+/// it further.
 const LATEST: Timestamp = Timestamp::MAX;
 
-/// The moment at which a round looks at the objects.
+/// The simulated time at which the controllers look at one snapshot of the namespace.
 #[derive(Clone, Copy)]
 pub(super) struct Now(pub(super) Timestamp);
 
 impl Now {
+    /// The real time plus `offset`.
     pub(super) fn ahead_by(offset: Duration) -> Self {
         Self(Timestamp::now().checked_add(offset).unwrap_or(LATEST))
     }
 
-    /// As the server stores a time: in whole seconds.
+    /// The time as the API server stores it: RFC 3339, in whole seconds.
     pub(super) fn to_json(self) -> Value {
         self.0.strftime("%Y-%m-%dT%H:%M:%SZ").to_string().into()
     }
@@ -29,7 +31,8 @@ impl Now {
         start.checked_add(duration).is_ok_and(|end| end <= self.0)
     }
 
-    /// [`is_past`](Self::is_past) for two fields of an object. It is false if either is absent.
+    /// Whether `seconds` have passed since `start`, where both are JSON fields, such as a Job's
+    /// `activeDeadlineSeconds` and `startTime`. It is false if either field is absent.
     pub(super) fn is_past_seconds(self, start: &Value, seconds: &Value) -> bool {
         match (time(start), seconds.as_u64()) {
             (Some(start), Some(seconds)) => self.is_past(start, Duration::from_secs(seconds)),

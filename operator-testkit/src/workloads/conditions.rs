@@ -1,4 +1,4 @@
-//! Builds the `conditions` of a status.
+//! Builds `status.conditions` for the simulated controllers and the simulated kubelet.
 
 use serde_json::{Value, json};
 
@@ -7,7 +7,8 @@ use super::{
     object::{Object, items},
 };
 
-/// An object's conditions, on their way to the next status. Other writers' conditions stay.
+/// A copy of an object's conditions, to be edited and put into its next status. A condition that is
+/// not set here, such as one that the operator wrote, stays as it is.
 pub(super) struct Conditions {
     list: Vec<Value>,
     now: Now,
@@ -18,8 +19,9 @@ impl Conditions {
         Self { list: items(&object["status"]["conditions"]).cloned().collect(), now }
     }
 
-    /// Adds or replaces a condition, and returns it for further fields. Its `lastTransitionTime`
-    /// moves only if its status changes. An empty `reason` or `message` is left out by the server.
+    /// Adds or replaces a condition, and returns it so that the caller can set further fields. Its
+    /// `lastTransitionTime` moves only if its status changes. The server drops an empty `reason` or
+    /// `message`.
     pub(super) fn set(
         &mut self,
         condition_type: &str,

@@ -1,10 +1,14 @@
 //! The failures that a test has asked for with `Workloads::fail`, and the pods that each covers.
+//!
+//! A *revision* is one version of a workload's pod template. The failure of a Deployment, a
+//! StatefulSet or a DaemonSet *covers* the revisions whose pods crash, and *spares* the revisions
+//! whose pods go on running.
 
 use std::collections::{BTreeSet, HashMap};
 
 use super::{kind::Kind, object::Object, revision, snapshot::Snapshot};
 
-/// By the workload's kind and name.
+/// The failures in force, by the workload's kind and name.
 #[derive(Default)]
 pub(super) struct Failures(HashMap<(Kind, String), Failure>);
 
@@ -13,14 +17,15 @@ struct Failure {
     covers: Covers,
 }
 
+/// What a failure applies to.
 enum Covers {
-    /// The workload has not been seen since the call. If an earlier failure of it still lasts, this
-    /// has the revisions which that one spares.
+    /// No snapshot has had the workload since `fail` was called. If the call replaced an earlier
+    /// failure of the workload, the set has the revisions which the earlier failure spared.
     NotKnownYet(Option<BTreeSet<String>>),
-    /// The Job or the Pod with this UID. A successor of the same name starts afresh.
+    /// The Job or the Pod with this UID. A later object of the same name does not fail.
     Object(String),
-    /// Each revision other than these, which the workload had left behind before the call. So its
-    /// old pods go on running, and a rollback heals it.
+    /// Every revision except these, which were the workload's older revisions when `fail` was
+    /// called. So the workload's old pods go on running, and a rollback heals the workload.
     RevisionsBesides(BTreeSet<String>),
 }
 
@@ -68,6 +73,7 @@ impl Failures {
         self.of_revision(pod, revision).or(self.of_revision(snapshot.workload_of(pod), revision))
     }
 
+    /// The message of the workload's failure, if it has a failure that covers `revision`.
     fn of_revision(&self, workload: &Object, revision: &str) -> Option<&str> {
         let failure = self.0.get(&(workload.kind, workload.name().into()))?;
         let is_covered = match &failure.covers {
@@ -79,10 +85,12 @@ impl Failures {
     }
 }
 
+/// Every revision that the workload has a ReplicaSet or a ControllerRevision for.
 fn revisions(snapshot: &Snapshot, workload: &Object) -> BTreeSet<String> {
     let kind = revision::history_kind(workload);
     let mut history = snapshot.controlled_by(workload, kind);
-    // A workload that has just been replaced has yet to adopt its predecessor's history.
+    // If the workload was just deleted with `--cascade=orphan` and created again, it has yet to
+    // adopt the history that its predecessor left behind.
     history.extend(snapshot.adoptable_by(workload, kind));
-    history.iter().map(|it| revision::of(it).to_owned()).collect()
+    history.iter().map(|stored| revision::of(stored).to_owned()).collect()
 }

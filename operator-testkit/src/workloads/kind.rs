@@ -20,9 +20,11 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    /// In the order in which they are listed. A kind that a test or an operator may give an owner
-    /// comes before that owner's kind. Otherwise an owner that is made between two lists would seem
-    /// to be gone, and its dependent would be collected.
+    /// Every kind, in the order in which a snapshot lists them. Dependents come before their
+    /// owners, such as Pods before ReplicaSets. Otherwise an owner that is created between the two
+    /// lists would seem to be gone, and its dependent would be garbage-collected.
+    /// ControllerRevisions are the exception: only the simulated controllers make them, and never
+    /// during a listing.
     pub(super) const ALL: [Self; 8] = [
         Self::PersistentVolumeClaim,
         Self::Pod,
@@ -53,6 +55,7 @@ impl Kind {
         })
     }
 
+    /// Whether a snapshot lists this kind before `other`.
     pub(super) fn is_listed_before(self, other: Self) -> bool {
         Self::ALL.into_iter().take_while(|kind| *kind != other).any(|kind| kind == self)
     }

@@ -1,10 +1,11 @@
 //! Stands in for the scheduler and the kubelet.
 //!
-//! Like a real kubelet, this one writes a pod's status only when the pod's state changes. So a
+//! Like a real kubelet, the stand-in writes a pod's status only when the pod's state changes. So a
 //! status that the test has written by hand stays.
 //!
-//! Only a scripted pod is bound to a node. The server deletes a pod without a node at once, and so
-//! an unscripted pod goes even if nothing advances the workloads.
+//! Pods are *scripted* if the test has given `HarnessBuilder::pods` a function that says what each
+//! pod does. Only scripted pods are bound to a node. The server deletes a pod without a node at
+//! once, so the deletion of any other pod ends even if nothing advances the workloads.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -25,11 +26,12 @@ const UNSCHEDULABLE_MESSAGE: &str = "the test's script gives the pod no node";
 
 pub(super) struct Kubelet {
     script: Option<Script>,
-    /// By the pod's UID.
+    /// What the kubelet remembers of each pod, by the pod's UID.
     pods: HashMap<String, PodMemory>,
 }
 
-/// The times are those of the simulated clock. The server's own times do not follow `advance`.
+/// What the kubelet remembers of one pod. The times are on the simulated clock, because the
+/// server's own timestamps do not follow `Harness::advance`.
 #[derive(Default)]
 struct PodMemory {
     started: Option<Timestamp>,
@@ -61,7 +63,8 @@ impl Kubelet {
         pod.is_active() && !is_gated(pod) && self.behavior(pod) != PodBehavior::Unschedulable
     }
 
-    /// The next write for one pod. `failure` is the message that the test wants it to fail with.
+    /// The next write for one pod. `failure` is the message of `Workloads::fail`, if the test has
+    /// asked for the pod or its workload to fail.
     pub(super) fn sync<'a>(
         &mut self,
         snapshot: &Snapshot,
@@ -92,6 +95,7 @@ impl Kubelet {
         let is_meant_to_end = policy != "Always";
         let message = failure.unwrap_or(CRASH_MESSAGE).to_owned();
         let state = match behavior {
+            // The pod has been scheduled already, so it goes on as it is.
             PodBehavior::Unschedulable => return None,
             PodBehavior::CrashLoop if policy == "Never" => PodState::Failed(message),
             PodBehavior::CrashLoop => PodState::Crashing(message),
@@ -108,7 +112,8 @@ impl Kubelet {
         self.report(snapshot, pod, state)
     }
 
-    /// A scripted pod whose containers run takes its whole grace period to go.
+    /// The write that finishes the deletion of a terminating pod, once that is due. A scripted pod
+    /// whose containers run takes its whole grace period. Any other pod goes at once.
     fn terminate<'a>(&mut self, snapshot: &Snapshot, pod: &'a Object) -> Option<Write<'a>> {
         let seconds = pod["metadata"]["deletionGracePeriodSeconds"].as_u64().unwrap_or(0);
         if seconds == 0 {
@@ -116,14 +121,15 @@ impl Kubelet {
             return None;
         }
         let since = *self.memory(pod).terminating_since.get_or_insert(snapshot.now.0);
-        let runs = pod["status"]["phase"] == "Running" && !pod.is_crashing();
+        let is_running = pod["status"]["phase"] == "Running" && !pod.is_crashing();
         let has_time_left = !snapshot.now.is_past(since, Duration::from_secs(seconds));
-        if snapshot.settings.is_scripted && runs && has_time_left {
+        if snapshot.settings.is_scripted && is_running && has_time_left {
             return None;
         }
         Some(Write::FinishDeletion(pod))
     }
 
+    /// The write that puts `state` into the pod's status, unless it has been reported already.
     fn report<'a>(
         &mut self,
         snapshot: &Snapshot,
@@ -141,6 +147,7 @@ impl Kubelet {
         Some(Write::Report(pod, state, status))
     }
 
+    /// What the test's script says that the pod does. Without a script, each pod becomes ready.
     fn behavior(&self, pod: &Object) -> PodBehavior {
         let Some(Script(script)) = &self.script else { return PodBehavior::Ready };
         match Pod::deserialize(&pod.json) {
@@ -157,6 +164,8 @@ impl Kubelet {
     }
 }
 
+/// Whether the pod is past scheduling. A pod that is not scripted never gets a `nodeName`, and
+/// counts as scheduled once it has left the phase `Pending`.
 pub(super) fn is_scheduled(pod: &Object) -> bool {
     pod["spec"]["nodeName"].is_string() || pod["status"]["phase"] != "Pending"
 }
@@ -178,6 +187,7 @@ fn why_unschedulable(snapshot: &Snapshot, pod: &Object, behavior: PodBehavior) -
     None
 }
 
+/// Whether each of the pod's claims is bound, and has the capacity that it requests.
 fn has_its_volumes(snapshot: &Snapshot, pod: &Object) -> bool {
     pod.claim_names().all(|name| {
         let claim = snapshot.get(Kind::PersistentVolumeClaim, name);

@@ -7,7 +7,8 @@
 //! functions in `controllers/` and `kubelet.rs` for the next writes for each object. Those functions
 //! do no I/O. A *step* is as many rounds as it takes until nothing is left to write.
 //!
-//! The SDK's own tests run one table of scenarios both here and on a real node.
+//! To keep the simulation faithful, the SDK's own tests run the same scenarios against it and
+//! against a cluster with a real node.
 
 mod behavior;
 mod clock;
@@ -78,7 +79,8 @@ struct Shared {
     is_real_cluster: bool,
     /// How far the clock is ahead of the real time.
     clock_offset: Mutex<Duration>,
-    /// Locked for a whole round. Otherwise two rounds could each make the same missing pod.
+    /// What the kubelet and the controllers remember between rounds. It is locked for a whole
+    /// round, or else two rounds could each make the same missing pod.
     memory: tokio::sync::Mutex<Memory>,
     /// How many rounds have changed something.
     changes: AtomicUsize,
@@ -120,7 +122,7 @@ impl Workloads {
         Self(Arc::new(Shared::new(client, namespace.into(), None)))
     }
 
-    /// `plane` is `None` for the user's own cluster.
+    /// The workloads of a harness's namespace. `plane` is `None` for the user's own cluster.
     pub(crate) fn of_harness(
         client: Client,
         namespace: String,
@@ -228,7 +230,8 @@ impl Workloads {
         until(&format!("the {kind} {name}"), check).await?
     }
 
-    /// `None` if the workload does not exist yet, or has not come to rest.
+    /// Runs rounds for one workload until nothing changes, and then returns `Some`. Returns `None`
+    /// if the caller should try again: the workload does not exist yet, or is still changing.
     async fn try_finish(
         &self,
         kind: Kind,
@@ -249,12 +252,14 @@ impl Workloads {
                     "the {kind} {name} has ended the other way already; only a new one can differ"
                 )));
             }
+            // A Job may have ended as wanted, and been deleted after its TTL. That counts as done.
             let Some(workload) = workload else { return Ok(ending.map(|_| ())) };
             let outcome = self.round(&snapshot, Focus::One(workload), &mut memory).await;
             if !outcome.has_changed {
                 if let Some(refusal) = outcome.refusal {
                     return Err(refusal);
                 }
+                // Skip scripted pods, since the script may keep a pod unready on purpose.
                 if wanted == Ending::Succeeded && !self.0.settings.is_scripted {
                     check_pods_run(&snapshot, workload)?;
                 }
@@ -271,6 +276,7 @@ impl Workloads {
         Ok(snapshot)
     }
 
+    /// Works out the writes of one round from `snapshot`, and sends them.
     async fn round(&self, snapshot: &Snapshot, focus: Focus<'_>, memory: &mut Memory) -> Outcome {
         let sequences = round::plan(snapshot, focus, memory);
         let Shared { client, namespace, .. } = &*self.0;
@@ -293,7 +299,8 @@ impl Workloads {
     }
 }
 
-/// Fails if a pod of the workload has come to rest without being ready.
+/// Fails, with the reason, if an active pod of the workload is not ready. The caller has advanced
+/// the workload as far as it can go, so such a pod is stuck.
 fn check_pods_run(snapshot: &Snapshot, workload: &Object) -> Result<(), Error> {
     for pod in snapshot.all(Kind::Pod) {
         let is_own =

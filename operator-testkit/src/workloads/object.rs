@@ -1,7 +1,7 @@
 //! An object that the server has listed, and the fields that several kinds share.
 //!
-//! Objects stay JSON here. A pod then gets every field of its template, also one that is newer than
-//! the Kubernetes version which the test's `k8s-openapi` is built for.
+//! The simulated controllers keep objects as JSON. With the types of `k8s-openapi`, a pod would
+//! lose each field of its template that is newer than the Kubernetes version of those types.
 
 use std::ops::Deref;
 
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::kind::Kind;
 
-/// Indexing it gives the fields of its JSON.
+/// A listed object. It derefs to its JSON, so `object["spec"]` reads a field.
 #[derive(Debug)]
 pub(super) struct Object {
     pub(super) kind: Kind,
@@ -34,7 +34,7 @@ impl Object {
         text(&self["metadata"]["uid"])
     }
 
-    /// Empty if the object lacks the label.
+    /// The value of a label, or `""` if the object lacks the label.
     pub(super) fn label(&self, key: &str) -> &str {
         text(&self["metadata"]["labels"][key])
     }
@@ -78,7 +78,7 @@ impl Object {
         count(&self["spec"]["replicas"])
     }
 
-    /// Null if the object lacks the condition.
+    /// The status condition of this type, or null if the object has none.
     pub(super) fn condition(&self, condition_type: &str) -> &Value {
         let mut conditions = items(&self["status"]["conditions"]);
         conditions.find(|found| found["type"] == condition_type).unwrap_or(&Value::Null)
@@ -134,7 +134,8 @@ pub(super) enum Ending {
     Failed,
 }
 
-// The server leaves out a list that is empty, a text that is empty and a count that is zero.
+// The server leaves out an empty list, an empty string and a count of zero. So `items`, `text` and
+// `count` read an absent field as empty or zero.
 
 pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()

@@ -9,7 +9,7 @@ use super::{
     object::{Object, items},
 };
 
-/// Where a variant has a text, that is the message in the pod's status.
+/// The state of a simulated pod. A variant's `String` is the message for the pod's status.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum PodState {
     Unschedulable(String),
@@ -18,7 +18,7 @@ pub(super) enum PodState {
     Ready,
     /// Its containers are in `CrashLoopBackOff`.
     Crashing(String),
-    /// With the time at which its containers ended.
+    /// Its containers ended with exit code 0 at this time.
     Succeeded(Timestamp),
     Failed(String),
 }
@@ -67,9 +67,9 @@ impl PodState {
     }
 
     fn container_statuses(&self, pod: &Object, state: &Value) -> Vec<Value> {
-        // A pod that has recovered from its crashes keeps their count.
+        // `restartCount` is 1 for a crashing pod, and stays 1 after the pod has recovered.
         let has_restarted = matches!(self, Self::Crashing(_))
-            || items(&pod["status"]["containerStatuses"]).any(|it| it["restartCount"] != 0);
+            || items(&pod["status"]["containerStatuses"]).any(|status| status["restartCount"] != 0);
         let mut statuses = Vec::new();
         for container in items(&pod["spec"]["containers"]) {
             statuses.push(json!({
@@ -86,6 +86,7 @@ impl PodState {
     }
 }
 
+/// The `state` of a running container.
 fn running(pod: &Object, now: Now) -> Value {
     json!({"running": {"startedAt": start_time(pod, now)}})
 }

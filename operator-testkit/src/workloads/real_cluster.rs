@@ -1,4 +1,6 @@
-//! What `succeed` and `fail` do on the user's own cluster. A stand-in would fight its controllers.
+//! What `Workloads::succeed` and `Workloads::fail` do on the user's own cluster. Nothing is
+//! simulated there, since the simulated controllers would fight the real controllers. So `succeed`
+//! only waits for the workload to become ready, and `fail` returns an error.
 
 use kube::Client;
 use operator_runtime::Readiness;

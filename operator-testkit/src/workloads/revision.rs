@@ -6,13 +6,15 @@ use serde_json::{Value, json};
 
 use super::{kind::Kind, object::Object};
 
-/// The label of a Deployment's ReplicaSets and pods.
+/// The label that has the revision on a Deployment's ReplicaSets and pods.
 pub(super) const TEMPLATE_HASH: &str = "pod-template-hash";
-/// The label of the pods of a DaemonSet or a StatefulSet, and of their ControllerRevisions.
+/// The label that has the revision on the pods and ControllerRevisions of a DaemonSet or a
+/// StatefulSet.
 pub(super) const REVISION_HASH: &str = "controller-revision-hash";
 
-/// The revision of a workload's present template. It has ten characters, as the longest real ones
-/// do, so that a name which is too long for a real cluster is too long here.
+/// The revision of a workload's present template. It has ten characters, like the longest hashes of
+/// the real controllers. So a workload's name that is too long for a real cluster, once the hash is
+/// appended, is too long here too.
 pub(super) fn latest(workload: &Object) -> String {
     let digest = hmac_sha512::Hash::hash(workload["spec"]["template"].to_string());
     digest[..5].iter().map(|byte| format!("{byte:02x}")).collect()
@@ -35,7 +37,7 @@ pub(super) fn history_kind(workload: &Object) -> Kind {
 
 /// The name of the ReplicaSet or the ControllerRevision that holds a workload's present template.
 pub(super) fn latest_name(workload: &Object) -> String {
-    // A name has at most 253 characters.
+    // A name has at most 253 characters, of which the dash and the revision take 11.
     format!("{:.242}-{}", workload.name(), latest(workload))
 }
 

@@ -1,4 +1,6 @@
-//! One round: each controller and the kubelet look at one snapshot, and their writes are sent.
+//! One *round* of the workload simulation: each simulated controller and the kubelet look at the
+//! same snapshot of the namespace (`plan`), and then their writes are sent (`send`). `Workloads`
+//! repeats rounds until nothing is left to write.
 
 use std::collections::HashSet;
 
@@ -33,7 +35,8 @@ impl Focus<'_> {
     fn includes(self, snapshot: &Snapshot, object: &Object) -> bool {
         let Self::One(workload) = self else { return true };
         if object.kind == Kind::PersistentVolumeClaim {
-            // A claim that is being deleted may have no pod left, and hold up the next pod.
+            // Include each claim that is being deleted. No pod may link it to the workload any
+            // more, but a StatefulSet cannot make its next pod until the claim is gone.
             return object.is_deleting()
                 || snapshot.pods_using(object).any(|pod| self.includes(snapshot, pod));
         }
@@ -41,7 +44,7 @@ impl Focus<'_> {
     }
 }
 
-/// What the stand-ins remember from round to round.
+/// What the simulated controllers and the kubelet remember from round to round.
 pub(super) struct Memory {
     pub(super) kubelet: Kubelet,
     pub(super) jobs: JobTally,
@@ -58,14 +61,17 @@ pub(super) fn plan<'a>(
     memory.jobs.update(snapshot);
     memory.failures.resolve(snapshot);
     let mut sequences = Vec::new();
-    // A Job is judged only once its pods' statuses are up to date. Pods come before Jobs here.
+    // The UIDs of the workloads that have a pod whose status changes in this round. Such a Job
+    // waits for the next round, so that it is not judged by outdated pods. `Kind::ALL` has Pods
+    // before Jobs, so the set is complete when the loop reaches the Jobs.
     let mut with_changing_pods = HashSet::new();
     for object in Kind::ALL.into_iter().flat_map(|kind| snapshot.all(kind)) {
         let mut writes = garbage::collect(snapshot, object);
         let has_to_wait = object.kind == Kind::Job && with_changing_pods.contains(object.uid());
         if writes.is_empty() && focus.includes(snapshot, object) && !has_to_wait {
             if object.kind == Kind::Pod && matches!(focus, Focus::One(_)) {
-                // `succeed` and `fail` overrule a status that the test has written by hand.
+                // Only `succeed` and `fail` focus on one workload. They overrule a status that the
+                // test has written by hand, so have the kubelet report the pod's state again.
                 memory.kubelet.set_reported(object, None);
             }
             writes = sync(snapshot, object, memory);
@@ -80,6 +86,7 @@ pub(super) fn plan<'a>(
     sequences
 }
 
+/// Asks the object's controller, or for a pod the kubelet, for the object's next writes.
 fn sync<'a>(snapshot: &'a Snapshot, object: &'a Object, memory: &mut Memory) -> Vec<Write<'a>> {
     let Memory { kubelet, jobs, failures } = memory;
     match object.kind {
@@ -100,13 +107,15 @@ fn sync<'a>(snapshot: &'a Snapshot, object: &'a Object, memory: &mut Memory) -> 
 /// What a round has done.
 #[derive(Default)]
 pub(super) struct Outcome {
-    /// Whether an object has changed, by this round's write or by another's.
+    /// Whether an object has changed: this round has written it, or a write has shown that someone
+    /// else changed it after the snapshot.
     pub(super) has_changed: bool,
     /// One write that the server has refused. It holds up only the writes that follow it for the
     /// same object.
     pub(super) refusal: Option<Error>,
 }
 
+/// Sends the writes that `plan` returned, and tells `kubelet` which pod states were stored.
 pub(super) async fn send(
     client: &Client,
     namespace: &str,
@@ -133,7 +142,9 @@ pub(super) async fn send(
     outcome
 }
 
-/// Stops at the first write that does not go through, since the later ones count on it.
+/// Sends one object's writes in order, and returns each sent write with its result. It stops at the
+/// first write that is refused or outdated, since the later writes depend on that write. After a
+/// refusal it still sends the `StatusAfterRefusal`, if there is one.
 async fn send_sequence<'a>(
     client: &Client,
     namespace: &str,
@@ -142,6 +153,7 @@ async fn send_sequence<'a>(
     let mut results = Vec::new();
     let mut was_refused = false;
     for write in writes {
+        // Before a refusal, skip the `StatusAfterRefusal`. After a refusal, skip all other writes.
         if matches!(write, Write::StatusAfterRefusal(..)) != was_refused {
             continue;
         }

@@ -1,4 +1,5 @@
-//! The objects of one namespace, as one round sees them.
+//! The workloads, pods and claims of one namespace, listed at the start of a *round*. In a round,
+//! each simulated controller works out its next writes from this same snapshot.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -20,22 +21,23 @@ use crate::{Error, Objects};
 pub(super) const STORAGE_CLASSES: &str = "/apis/storage.k8s.io/v1/storageclasses";
 
 pub(super) struct Snapshot {
-    /// By kind, and then by name.
+    /// The listed objects, by kind and then by name.
     objects: HashMap<Kind, BTreeMap<String, Object>>,
     /// For each UID, the objects that have an owner reference to it.
     dependents: HashMap<String, Vec<(Kind, String)>>,
     /// The objects that have no controller, and so may be adopted.
     orphans: Vec<(Kind, String)>,
-    /// By name. They are listed only if a claim has yet to be bound or to grow.
+    /// The StorageClasses by name. They are listed only if a claim has yet to be bound or to grow.
     storage_classes: HashMap<String, Value>,
     pub(super) now: Now,
     pub(super) settings: Settings,
 }
 
-/// What is the same in each round.
+/// The settings of the simulation, which are the same in each round.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Settings {
-    /// Whether the test scripts the pods. Only then does a pod take time to come and to go.
+    /// Whether the test says what each pod does, through `HarnessBuilder::pods`. Only then does a
+    /// pod take time to become available and to terminate.
     pub(super) is_scripted: bool,
     /// Whether the control plane runs the real garbage collector.
     pub(super) has_real_collector: bool,
@@ -53,6 +55,7 @@ impl Snapshot {
         }
     }
 
+    /// Fills the snapshot with the objects of `namespace`.
     pub(super) async fn list(&mut self, client: &Client, namespace: &str) -> Result<(), Error> {
         for kind in Kind::ALL {
             for json in Objects::new(client.clone(), kind.path(namespace)).list().await? {
@@ -78,7 +81,7 @@ impl Snapshot {
         self.objects.entry(key.0).or_default().insert(key.1, object);
     }
 
-    /// In the order of their names.
+    /// The objects of `kind`, in the order of their names.
     pub(super) fn all(&self, kind: Kind) -> impl Iterator<Item = &Object> {
         self.objects.get(&kind).into_iter().flat_map(BTreeMap::values)
     }
@@ -96,7 +99,8 @@ impl Snapshot {
     /// The top of the object's chain of controllers: for a Deployment's pod, the Deployment.
     pub(super) fn workload_of<'a>(&'a self, object: &'a Object) -> &'a Object {
         let mut top = object;
-        // The longest chain has two links. The bound keeps a circle of references from hanging.
+        // The longest chain has two links: from a Pod to its ReplicaSet, and on to the Deployment.
+        // The bound also prevents an endless loop if owner references form a cycle.
         for _ in 0..2 {
             if let Some(owner) = top.controller().and_then(|reference| self.owner(reference)) {
                 top = owner;
@@ -105,6 +109,7 @@ impl Snapshot {
         top
     }
 
+    /// The objects that have an owner reference to `owner`.
     pub(super) fn dependents(&self, owner: &Object) -> impl Iterator<Item = &Object> {
         let keys = self.dependents.get(owner.uid()).into_iter().flatten();
         keys.filter_map(|(kind, name)| self.get(*kind, name))
@@ -115,7 +120,9 @@ impl Snapshot {
         let is_controlled = |object: &Object| {
             object.controller().is_some_and(|controller| controller["uid"] == owner.uid())
         };
-        self.dependents(owner).filter(|it| it.kind == kind && is_controlled(it)).collect()
+        self.dependents(owner)
+            .filter(|object| object.kind == kind && is_controlled(object))
+            .collect()
     }
 
     /// The objects of `kind` that have no controller, and match the selector of `owner`.
@@ -130,13 +137,15 @@ impl Snapshot {
         self.all(Kind::Pod).filter(|pod| pod.claim_names().any(|name| name == claim.name()))
     }
 
-    /// Null if the class does not exist, or the claim has its capacity.
+    /// The claim's StorageClass. It is null if the class does not exist, and also if the classes
+    /// were not listed because every claim has its capacity.
     pub(super) fn class_of(&self, claim: &Object) -> &Value {
         let class = self.storage_classes.get(text(&claim["spec"]["storageClassName"]));
         class.unwrap_or(&Value::Null)
     }
 
-    /// Whether the pod has been ready for the `minReadySeconds` of its `workload`.
+    /// Whether the pod has been ready for the `minReadySeconds` of its `workload`. Unless the test
+    /// scripts the pods, a ready pod is available at once.
     pub(super) fn is_available(&self, pod: &Object, workload: &Object) -> bool {
         let seconds = &workload["spec"]["minReadySeconds"];
         let ready_since = &pod.condition("Ready")["lastTransitionTime"];

@@ -1,4 +1,5 @@
-//! The writes that the controllers and the kubelet ask for, and their sending.
+//! The writes that the simulated controllers and the kubelet ask for, and the requests that carry
+//! them out.
 //!
 //! A write to an existing object carries the `resourceVersion` that it was worked out from. So it
 //! never overwrites what the operator or the test has written since.
@@ -14,9 +15,10 @@ use super::{
 };
 use crate::{Error, Objects};
 
-/// The node that scripted pods are bound to. There is no Node object.
+/// The node that pods are bound to if the test uses `HarnessBuilder::pods`. No Node object exists.
 pub(super) const NODE_NAME: &str = "operator-testkit";
-/// The class for claims that name none. The server lets a claim grow only if its class allows that.
+/// The StorageClass that is given to a claim without a class. The server lets a claim grow only if
+/// it has a class that allows expansion, as this class does.
 pub(super) const DEFAULT_CLASS: &str = "operator-testkit";
 
 #[derive(Debug)]
@@ -26,7 +28,7 @@ pub(super) enum Write<'a> {
     Patch(&'a Object, Value),
     /// A merge patch for the status, in which `null` removes a field.
     Status(&'a Object, Value),
-    /// The same, but sent only if the server has refused an earlier write for the object.
+    /// Like `Status`, but sent only if the server has refused an earlier write for the object.
     StatusAfterRefusal(&'a Object, Value),
     /// The status with which the kubelet reports a pod's new state.
     Report(&'a Object, PodState, Value),
@@ -36,6 +38,7 @@ pub(super) enum Write<'a> {
     FinishDeletion(&'a Object),
     /// The scheduler's binding of a pod to the node.
     Bind(&'a Object),
+    /// Creates the StorageClass `DEFAULT_CLASS`, if it does not exist.
     ApplyDefaultClass,
 }
 
@@ -50,7 +53,7 @@ pub(super) enum Sent {
 }
 
 impl<'a> Write<'a> {
-    /// No write if the object has this status already.
+    /// The write that gives the object this status, or no write if it has the status already.
     pub(super) fn status(object: &'a Object, status: Value) -> Vec<Self> {
         if contains(&object["status"], &status) {
             return Vec::new();
@@ -58,9 +61,10 @@ impl<'a> Write<'a> {
         vec![Self::Status(object, status)]
     }
 
-    /// A workload's `writes`, or its status once it needs no other write. So whoever sees a ready
-    /// workload finds its pods and claims too. A workload whose pods are refused gets its status all
-    /// the same.
+    /// Returns `writes` if there are any, and otherwise the write of the workload's `status`. The
+    /// status comes last so that whoever sees a ready workload finds its pods and claims too. But
+    /// if the server refuses one of `writes`, as it may refuse a pod, the status is written anyway:
+    /// the workload would otherwise never get a status.
     pub(super) fn or_status(mut writes: Vec<Self>, object: &'a Object, status: Value) -> Vec<Self> {
         if writes.is_empty() {
             return Self::status(object, status);
@@ -75,7 +79,7 @@ impl<'a> Write<'a> {
         Self::Patch(object, json!({"metadata": {"ownerReferences": owners}}))
     }
 
-    /// No write if the object lacks the finalizer.
+    /// The write that removes the finalizer, or no write if the object lacks the finalizer.
     pub(super) fn remove_finalizer(object: &'a Object, finalizer: &str) -> Vec<Self> {
         if !object.has_finalizer(finalizer) {
             return Vec::new();
@@ -111,7 +115,7 @@ impl<'a> Write<'a> {
                 objects(object.kind).patch(&format!("{}/status", object.name()), patch).await
             }
             Self::Delete(object) => {
-                // The default for a Job would orphan its pods.
+                // Name the policy, since by default the deletion of a Job orphans its pods.
                 let options = json!({"propagationPolicy": "Background"});
                 objects(object.kind).delete_unchanged(object, options).await
             }
@@ -143,9 +147,11 @@ impl<'a> Write<'a> {
         }
     }
 
+    /// Whether the server's `reply` shows that this write has changed nothing.
     fn is_unchanged(&self, reply: &Value) -> bool {
         match self {
-            // A patch that removes the last finalizer deletes the object, which keeps its version.
+            // A patch that removes the last finalizer deletes the object, but the reply still has
+            // the old `resourceVersion`. So count each patch of a terminating object as a change.
             Self::Patch(object, _) if object.is_deleting() => false,
             Self::Patch(object, _)
             | Self::Status(object, _)

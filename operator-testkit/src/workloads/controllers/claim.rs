@@ -1,4 +1,7 @@
 //! Stands in for the controllers that provision, bind, grow and release volume claims.
+//!
+//! No PersistentVolume is made: a claim only gets the status of a bound claim. A claim grows at
+//! once, unless its StorageClass has the parameter `resize: offline`.
 
 use serde_json::json;
 
@@ -14,12 +17,14 @@ use crate::workloads::{
 const PROTECTION_FINALIZER: &str = "kubernetes.io/pvc-protection";
 const RESIZE_PENDING: &str = "FileSystemResizePending";
 
+/// The next writes for one PersistentVolumeClaim.
 pub(in crate::workloads) fn sync<'a>(
     snapshot: &Snapshot,
     claim: &'a Object,
     kubelet: &Kubelet,
 ) -> Vec<Write<'a>> {
     if claim.is_deleting() {
+        // The finalizer stays while a scheduled pod uses the claim.
         if snapshot.pods_using(claim).any(is_scheduled) {
             return Vec::new();
         }
@@ -30,22 +35,25 @@ pub(in crate::workloads) fn sync<'a>(
         return vec![Write::ApplyDefaultClass, Write::Patch(claim, patch)];
     }
     let class = snapshot.class_of(claim);
+    // A pod that is about to be scheduled will mount the volume anew.
     let has_new_pod =
         snapshot.pods_using(claim).any(|pod| !is_scheduled(pod) && kubelet.is_schedulable(pod));
     if claim["status"]["phase"] != "Bound" {
-        let has_pod = snapshot.pods_using(claim).any(|pod| kubelet.is_schedulable(pod));
-        if class["volumeBindingMode"] == "WaitForFirstConsumer" && !has_pod {
+        let has_consumer = snapshot.pods_using(claim).any(|pod| kubelet.is_schedulable(pod));
+        if class["volumeBindingMode"] == "WaitForFirstConsumer" && !has_consumer {
             return Vec::new();
         }
     } else if class["parameters"]["resize"] == "offline"
         && !claim.has_requested_capacity()
         && !has_new_pod
     {
-        // The volume has grown, and its file system grows when it is next mounted.
+        // With offline resizing, the file system grows only when a new pod mounts the volume. Until
+        // then the claim keeps its old capacity, and says that the resize is pending.
         let mut conditions = Conditions::of(claim, snapshot.now);
         conditions.set(RESIZE_PENDING, "True", "", "");
         return Write::status(claim, json!({"conditions": conditions.into_json()}));
     }
+    // Bind the claim, or finish its growth: either way it gets the capacity that it requests.
     let mut status = json!({
         "phase": "Bound",
         "accessModes": claim["spec"]["accessModes"],

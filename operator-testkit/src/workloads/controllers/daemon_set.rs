@@ -14,6 +14,8 @@ use crate::workloads::{
 /// The server counts the changes of a DaemonSet's template in this annotation.
 const TEMPLATE_GENERATION: &str = "deprecated.daemonset.template.generation";
 
+/// The next writes for one DaemonSet: make its one pod, delete that pod if it is outdated or has
+/// ended, or else update the status.
 pub(in crate::workloads) fn sync<'a>(snapshot: &'a Snapshot, set: &'a Object) -> Vec<Write<'a>> {
     let writes = history::prepare(snapshot, set);
     if !writes.is_empty() {
@@ -29,8 +31,8 @@ pub(in crate::workloads) fn sync<'a>(snapshot: &'a Snapshot, set: &'a Object) ->
     };
 
     let is_updated = revision::of(pod) == latest;
-    let is_to_update = !is_updated && set["spec"]["updateStrategy"]["type"] != "OnDelete";
-    if !pod.is_deleting() && (is_to_update || pod.ending().is_some()) {
+    let needs_replacing = !is_updated && set["spec"]["updateStrategy"]["type"] != "OnDelete";
+    if !pod.is_deleting() && (needs_replacing || pod.ending().is_some()) {
         return vec![Write::Delete(pod)];
     }
     let is_available = snapshot.is_available(pod, set);

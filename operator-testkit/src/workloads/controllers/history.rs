@@ -11,8 +11,9 @@ use crate::workloads::{
     write::Write,
 };
 
-/// The writes that give the workload its pods and revisions, and make its present template the
-/// newest revision. The controller goes on once there are none.
+/// The writes that must come before the controller's own work: adopt or release pods and
+/// ControllerRevisions, and store the present template as the newest ControllerRevision. The
+/// controller goes on only when this function returns no writes.
 pub(super) fn prepare<'a>(snapshot: &'a Snapshot, workload: &Object) -> Vec<Write<'a>> {
     let mut writes = adopt_and_release(snapshot, workload, Kind::ControllerRevision);
     writes.extend(adopt_and_release(snapshot, workload, Kind::Pod));

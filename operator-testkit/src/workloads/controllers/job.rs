@@ -27,21 +27,25 @@ use crate::workloads::{
     write::Write,
 };
 
-/// A Job's failed pods are replaced at once, up to the default `backoffLimit`. After that each
-/// replacement waits for the real controller's longest back-off, or a high limit would never rest.
+/// Up to this many failed pods of a Job are replaced at once. It is the default `backoffLimit`.
 const QUICK_RETRIES: usize = 6;
+/// The wait before each later replacement. Without it, a Job with a high `backoffLimit` would keep
+/// making pods, and `Harness::settle` would time out.
 const BACK_OFF: Duration = Duration::from_secs(600);
 
 /// A Job with its pods.
-struct Run<'a, 't> {
+struct JobWithPods<'a, 't> {
     snapshot: &'a Snapshot,
     job: &'a Object,
     pods: Vec<&'a Object>,
+    /// The pods that have neither ended nor begun to terminate.
     active: Vec<&'a Object>,
+    /// The pods that have succeeded or failed, including those that have since been deleted.
     ended: Vec<&'t EndedPod>,
 }
 
-/// `failure` is the message with which the test wants the Job to fail.
+/// The next writes for one Job. `failure` is the message of `Workloads::fail`, if the test has
+/// asked for the Job to fail.
 pub(in crate::workloads) fn sync<'a>(
     snapshot: &'a Snapshot,
     job: &'a Object,
@@ -54,27 +58,28 @@ pub(in crate::workloads) fn sync<'a>(
         let has_expired = snapshot.now.is_past_seconds(&condition["lastTransitionTime"], ttl);
         return if has_expired { vec![Write::Delete(job)] } else { Vec::new() };
     }
+    // A Job that names another controller, such as Kueue, is left to that controller.
     if job["spec"]["managedBy"].as_str().is_some_and(|name| name != "kubernetes.io/job-controller")
     {
         return Vec::new();
     }
     let pods = snapshot.controlled_by(job, Kind::Pod);
     let active = pods.iter().copied().filter(|pod| pod.is_active()).collect();
-    let run = Run { snapshot, job, pods, active, ended: tally.ended_pods(job) };
+    let with_pods = JobWithPods { snapshot, job, pods, active, ended: tally.ended_pods(job) };
 
     if job.has_true_condition("FailureTarget") {
-        return run.finish_failing();
+        return with_pods.finish_failing();
     }
-    if let Some((reason, message)) = run.why_failed(failure) {
-        return run.begin_failing(reason, message);
+    if let Some((reason, message)) = with_pods.why_failed(failure) {
+        return with_pods.begin_failing(reason, message);
     }
-    if run.has_succeeded() {
-        return run.complete();
+    if with_pods.has_succeeded() {
+        return with_pods.complete();
     }
-    Write::or_status(run.scale(), job, run.status(run.conditions()))
+    Write::or_status(with_pods.scale(), job, with_pods.status(with_pods.conditions()))
 }
 
-impl<'a> Run<'a, '_> {
+impl<'a> JobWithPods<'a, '_> {
     fn is_suspended(&self) -> bool {
         self.job["spec"]["suspend"] == true
     }
@@ -87,50 +92,56 @@ impl<'a> Run<'a, '_> {
         self.ended_pods(Ending::Succeeded).filter_map(|pod| pod.index).collect()
     }
 
+    /// Whether the Job has used up its quick retries, and must still wait before it makes a pod.
     fn is_backing_off(&self) -> bool {
         let last = self.ended_pods(Ending::Failed).map(|pod| pod.time).max();
-        self.failed() > QUICK_RETRIES
-            && last.is_some_and(|it| !self.snapshot.now.is_past(it, BACK_OFF))
+        self.failed_count() > QUICK_RETRIES
+            && last.is_some_and(|failed_at| !self.snapshot.now.is_past(failed_at, BACK_OFF))
     }
 
-    // The status may count more, such as the pods that were deleted when the Job failed.
+    /// How many pods have succeeded. The count never falls below that in the Job's status.
 
-    fn succeeded(&self) -> usize {
+    fn succeeded_count(&self) -> usize {
         self.ended_pods(Ending::Succeeded).count().max(count(&self.job["status"]["succeeded"]))
     }
 
-    fn failed(&self) -> usize {
+    /// How many pods have failed. The Job's status may count more than `ended` does, since it
+    /// includes the active pods that were deleted when the Job failed.
+    fn failed_count(&self) -> usize {
         self.ended_pods(Ending::Failed).count().max(count(&self.job["status"]["failed"]))
     }
 
-    fn terminating(&self) -> usize {
+    fn terminating_count(&self) -> usize {
         self.pods.iter().filter(|pod| pod.is_deleting() && pod.ending().is_none()).count()
     }
 
-    /// How many more pods must succeed. With no `completions`, the first success ends the Job.
-    fn remaining(&self) -> usize {
+    /// How many more pods must succeed. A Job with no `completions` has no bound until its first
+    /// pod succeeds. After that it only waits for the pods that are still active.
+    fn successes_needed(&self) -> usize {
         match &self.job["spec"]["completions"] {
-            Value::Null if self.succeeded() > 0 => self.active.len(),
+            Value::Null if self.succeeded_count() > 0 => self.active.len(),
             Value::Null => usize::MAX,
-            completions => count(completions).saturating_sub(self.succeeded()),
+            completions => count(completions).saturating_sub(self.succeeded_count()),
         }
     }
 
     fn has_succeeded(&self) -> bool {
-        self.remaining() == 0 && self.active.is_empty() && self.terminating() == 0
+        self.successes_needed() == 0 && self.active.is_empty() && self.terminating_count() == 0
     }
 
     /// The reason and the message, if the Job has failed.
     fn why_failed<'m>(&self, failure: Option<&'m str>) -> Option<(&'static str, &'m str)> {
         let spec = &self.job["spec"];
-        // A test that asks for a failure does not wait for the retries. And a container that keeps
-        // crashing under `OnFailure` would use up any limit.
+        // If the test has asked for a failure, the first failed pod fails the Job. So does a
+        // crashing pod: under `restartPolicy: OnFailure`, its restarts would use up any
+        // `backoffLimit`.
         let limit = if failure.is_some() { 0 } else { count(&spec["backoffLimit"]) };
-        if self.failed() > limit || self.active.iter().any(|pod| pod.is_crashing()) {
+        if self.failed_count() > limit || self.active.iter().any(|pod| pod.is_crashing()) {
             return Some(("BackoffLimitExceeded", failure.unwrap_or("its pods keep failing")));
         }
         let started = &self.job["status"]["startTime"];
-        // One `advance` may have passed both the end of the last pod and the deadline.
+        // One `Harness::advance` may jump past both the end of the last pod and the deadline. So if
+        // the Job has succeeded, compare the deadline with the time of its last success.
         let last_success = self.ended_pods(Ending::Succeeded).map(|pod| pod.time).max();
         let end = match last_success {
             Some(time) if self.has_succeeded() => Now(time),
@@ -143,28 +154,31 @@ impl<'a> Run<'a, '_> {
         None
     }
 
+    /// Sets the condition `FailureTarget`, which moves the Job to the state Failing.
     fn begin_failing(&self, reason: &str, message: &str) -> Vec<Write<'a>> {
         let mut conditions = self.conditions();
         conditions.set("FailureTarget", "True", reason, message);
         let mut status = self.status(conditions);
         // The pods that are about to be deleted count as failed.
-        status["failed"] = (self.failed() + self.active.len()).into();
+        status["failed"] = (self.failed_count() + self.active.len()).into();
         Write::status(self.job, status)
     }
 
+    /// Deletes the active pods of a failing Job, and sets `Failed` once they are gone.
     fn finish_failing(&self) -> Vec<Write<'a>> {
         if !self.active.is_empty() {
             return self.active.iter().copied().map(Write::Delete).collect();
         }
         let mut conditions = self.conditions();
-        if self.terminating() == 0 {
+        if self.terminating_count() == 0 {
             let target = self.job.condition("FailureTarget");
             conditions.set("Failed", "True", text(&target["reason"]), text(&target["message"]));
         }
         Write::status(self.job, self.status(conditions))
     }
 
-    /// The server accepts `Complete` only together with `SuccessCriteriaMet`.
+    /// Marks the Job as complete. The server accepts `Complete` only together with
+    /// `SuccessCriteriaMet`.
     fn complete(&self) -> Vec<Write<'a>> {
         let mut conditions = self.conditions();
         conditions.set("SuccessCriteriaMet", "True", "CompletionsReached", "");
@@ -179,7 +193,7 @@ impl<'a> Run<'a, '_> {
     fn scale(&self) -> Vec<Write<'a>> {
         let parallelism =
             if self.is_suspended() { 0 } else { count(&self.job["spec"]["parallelism"]) };
-        let wanted = parallelism.min(self.remaining());
+        let wanted = parallelism.min(self.successes_needed());
         if wanted <= self.active.len() {
             return self.active[wanted..].iter().copied().map(Write::Delete).collect();
         }
@@ -200,7 +214,7 @@ impl<'a> Run<'a, '_> {
         self.job["spec"]["completionMode"] == "Indexed"
     }
 
-    /// Only an `Indexed` Job's pod gets the `index`.
+    /// A new pod for the Job. `index` is used only if the Job is `Indexed`.
     fn new_pod(&self, index: usize) -> Value {
         let mut identity = json!({});
         if self.is_indexed() {
@@ -233,27 +247,27 @@ impl<'a> Run<'a, '_> {
     }
 
     fn status(&self, conditions: Conditions) -> Value {
-        // The deadline of a Job that is resumed counts from then.
+        // A suspended Job has no `startTime`, so that its deadline counts from when it is resumed.
         let is_waiting = self.is_suspended() && !self.job.has_true_condition("FailureTarget");
         json!({
             "startTime": if is_waiting { Value::Null } else { self.start_time() },
             "active": self.active.len(),
             "ready": self.active.iter().filter(|pod| pod.is_ready()).count(),
-            "terminating": self.terminating(),
-            "succeeded": self.succeeded(),
-            "failed": self.failed(),
+            "terminating": self.terminating_count(),
+            "succeeded": self.succeeded_count(),
+            "failed": self.failed_count(),
             "completedIndexes": as_ranges(&self.succeeded_indexes()),
             "conditions": conditions.into_json(),
         })
     }
 }
 
-/// As Kubernetes writes indexes, such as `0-2,4,5`.
+/// Formats indexes as in a Job's `completedIndexes`, such as `0-2,4,5`.
 fn as_ranges(indexes: &BTreeSet<usize>) -> String {
     let indexes = Vec::from_iter(indexes.iter().copied());
     let mut parts = Vec::new();
-    for run in indexes.chunk_by(|low, high| low + 1 == *high) {
-        match run {
+    for consecutive in indexes.chunk_by(|low, high| low + 1 == *high) {
+        match consecutive {
             [first, _, .., last] => parts.push(format!("{first}-{last}")),
             short => parts.extend(short.iter().map(usize::to_string)),
         }

@@ -15,19 +15,23 @@ pub(super) const INDEX: &str = "batch.kubernetes.io/job-completion-index";
 
 #[derive(Default)]
 pub(in crate::workloads) struct JobTally {
-    /// By the UID of the Job, and then of the pod.
+    /// The pods that have ended, by the UID of their Job and then by their own UID.
     pods: HashMap<String, HashMap<String, EndedPod>>,
-    /// How the last Job of each name has ended. With a TTL of zero it is gone a moment later.
+    /// How the last Job of each name has ended. A Job with a TTL of zero is deleted as soon as it
+    /// ends, and `Workloads::succeed` and `fail` then look up its result here.
     pub(in crate::workloads) endings: HashMap<String, Ending>,
 }
 
 pub(super) struct EndedPod {
     pub(super) ending: Ending,
+    /// The pod's completion index, if its Job is `Indexed`.
     pub(super) index: Option<usize>,
+    /// When the pod ended, on the simulated clock.
     pub(super) time: Timestamp,
 }
 
 impl JobTally {
+    /// Notes the pods and Jobs that have ended, and forgets the pods of the Jobs that are gone.
     pub(in crate::workloads) fn update(&mut self, snapshot: &Snapshot) {
         let mut earlier = std::mem::take(&mut self.pods);
         for job in snapshot.all(Kind::Job) {

@@ -1,6 +1,8 @@
 //! Stands in for the controllers of kube-controller-manager.
 //!
-//! Each controller is a function from a snapshot and one object to the next writes for that object.
+//! Each controller is a function that takes a snapshot of the namespace and one object, and returns
+//! the next writes for that object. It does no I/O: `round.rs` calls the controllers and sends
+//! their writes.
 
 pub(super) mod claim;
 pub(super) mod daemon_set;

@@ -16,6 +16,7 @@ pub(super) fn adopt_and_release<'a>(
 ) -> Vec<Write<'a>> {
     let mut writes = Vec::new();
     for orphan in snapshot.adoptable_by(owner, kind) {
+        // A StatefulSet `db` adopts only pods with names like `db-0`, whatever their labels are.
         let is_foreign_pod = owner.kind == Kind::StatefulSet
             && kind == Kind::Pod
             && ordinal(owner, orphan).is_none();
@@ -33,7 +34,8 @@ pub(super) fn adopt_and_release<'a>(
     writes
 }
 
-/// The number in the name of a StatefulSet's pod. `None` if the name is not one of the set's.
+/// The number in the name of a StatefulSet's pod: 2 for `db-2`. `None` if the pod's name is not the
+/// set's name followed by a dash and a number.
 pub(super) fn ordinal(set: &Object, pod: &Object) -> Option<usize> {
     pod.name().strip_prefix(set.name())?.strip_prefix('-')?.parse().ok()
 }

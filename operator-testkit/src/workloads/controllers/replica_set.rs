@@ -14,7 +14,8 @@ use crate::workloads::{
     write::Write,
 };
 
-/// How many pods are made in one round, however many replicas a workload asks for.
+/// The most pods that a controller makes for one workload from one snapshot. A workload with more
+/// replicas gets the rest from later snapshots.
 pub(super) const MAX_NEW_PODS: usize = 100;
 
 /// How many of a ReplicaSet's pods are active, ready and available.
@@ -26,6 +27,7 @@ pub(super) struct PodCounts {
 }
 
 impl PodCounts {
+    /// Adds the pods of the ReplicaSet `set` to the counts.
     pub(super) fn add(&mut self, snapshot: &Snapshot, set: &Object) {
         for pod in active_pods(snapshot, set) {
             self.active += 1;
@@ -41,6 +43,7 @@ impl PodCounts {
     }
 }
 
+/// The next writes for one ReplicaSet: adopt or release pods, scale, or else update the status.
 pub(in crate::workloads) fn sync<'a>(snapshot: &'a Snapshot, set: &'a Object) -> Vec<Write<'a>> {
     let writes = adopt_and_release(snapshot, set, Kind::Pod);
     if !writes.is_empty() {
@@ -57,6 +60,7 @@ pub(in crate::workloads) fn sync<'a>(snapshot: &'a Snapshot, set: &'a Object) ->
     Write::or_status(scale(snapshot, set), set, status)
 }
 
+/// Creates the missing pods, or deletes the surplus pods.
 fn scale<'a>(snapshot: &'a Snapshot, set: &Object) -> Vec<Write<'a>> {
     let mut pods = active_pods(snapshot, set);
     if pods.len() < set.replicas() {
@@ -64,7 +68,7 @@ fn scale<'a>(snapshot: &'a Snapshot, set: &Object) -> Vec<Write<'a>> {
         let pod = new_pod(set, &set["spec"]["template"], json!({}));
         return (0..missing).map(|_| Write::Create(Kind::Pod, pod.clone())).collect();
     }
-    // The pods that are of the least use go first, and of equal pods the newest.
+    // Delete unscheduled pods first, then pods that are not ready, and among equals the newest.
     pods.sort_by_key(|pod| {
         let created = text(&pod["metadata"]["creationTimestamp"]);
         (is_scheduled(pod), pod.is_ready(), Reverse(created))

@@ -1,4 +1,5 @@
-//! The pod and the claims that a StatefulSet has for one ordinal.
+//! Builds the pod and the volume claims that a StatefulSet has for one ordinal, such as the pod
+//! `orders-0` and its claim `data-orders-0`. `stateful_set.rs` decides when they are needed.
 
 use operator_core::json::patch::merge;
 use serde_json::{Value, json};
@@ -24,7 +25,8 @@ fn claim_templates(set: &Object) -> impl Iterator<Item = &Value> {
     items(&set["spec"]["volumeClaimTemplates"])
 }
 
-/// `template` is the pod template of the ControllerRevision `revision_name`.
+/// The set's pod for `ordinal`, with a volume for each claim template. `template` is the pod
+/// template of the ControllerRevision `revision_name`.
 pub(super) fn new_pod(
     set: &Object,
     ordinal: usize,
@@ -55,7 +57,8 @@ pub(super) fn new_pod(
     revision::new_pod(set, template, identity)
 }
 
-/// Whether one of the pod's claims is being deleted. A new pod could not use it.
+/// Whether one of the pod's claims is being deleted. A new pod could not use such a claim, so the
+/// controller waits until the claim is gone and then makes both anew.
 pub(super) fn has_leaving_claim(snapshot: &Snapshot, set: &Object, pod_name: &str) -> bool {
     claim_templates(set).any(|template| {
         let claim = snapshot.get(Kind::PersistentVolumeClaim, &claim_name(template, pod_name));
@@ -83,8 +86,9 @@ pub(super) fn create_missing_claims<'a>(
     writes
 }
 
-/// Carries out `persistentVolumeClaimRetentionPolicy`: a claim that is to go with the set or with
-/// its pod gets that owner, and the garbage collector does the rest.
+/// Carries out `persistentVolumeClaimRetentionPolicy` for the claims of `pod`. A claim that is to
+/// be deleted with the set, or with the pod, gets the set or the pod as its owner, and the garbage
+/// collector does the rest. `is_scaled_away` says that a scale-down is removing the pod.
 pub(super) fn set_claim_owners<'a>(
     snapshot: &'a Snapshot,
     set: &Object,

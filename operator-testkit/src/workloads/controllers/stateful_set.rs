@@ -1,8 +1,9 @@
 //! Stands in for the StatefulSet controller.
 //!
 //! It works in three stages: make the missing pods, delete the surplus pods, and replace the
-//! outdated pods. Under `OrderedReady` a pod that is not available holds up all that follows. That
-//! is why a set whose new pod crashes is not healed by going back to the old template.
+//! outdated pods. Under `OrderedReady`, a pod that is not available holds up the higher ordinals
+//! and the later stages. So, as in Kubernetes, going back to the old template does not heal a set
+//! whose new pod crashes: the stage that would replace the pod is never reached.
 
 use std::ops::{ControlFlow, Range};
 
@@ -22,16 +23,17 @@ use crate::workloads::{
     write::Write,
 };
 
-/// `Break` if the later stages have to wait.
+/// The result of a stage: `Continue` with the next stage, or `Break` if the later stages must wait.
 type Stage = ControlFlow<()>;
 
-/// One pass over a StatefulSet.
-struct Pass<'a> {
+/// One StatefulSet with its pods, and the writes that the stages have decided on so far.
+struct SetWithPods<'a> {
     snapshot: &'a Snapshot,
     set: &'a Object,
     pods: Vec<&'a Object>,
     /// The ordinals that the set is to have.
     ordinals: Range<usize>,
+    /// Whether the `podManagementPolicy` is `OrderedReady`, and not `Parallel`.
     is_ordered: bool,
     /// The ControllerRevision that all pods had before the rollout.
     current_revision: String,
@@ -40,6 +42,7 @@ struct Pass<'a> {
     writes: Vec<Write<'a>>,
 }
 
+/// The next writes for one StatefulSet.
 pub(in crate::workloads) fn sync<'a>(snapshot: &'a Snapshot, set: &'a Object) -> Vec<Write<'a>> {
     let writes = history::prepare(snapshot, set);
     if !writes.is_empty() {
@@ -47,9 +50,10 @@ pub(in crate::workloads) fn sync<'a>(snapshot: &'a Snapshot, set: &'a Object) ->
     }
     let update_revision = revision::latest_name(set);
     let stored_revision = text(&set["status"]["currentRevision"]);
+    // A new set has no `currentRevision` in its status yet, and starts on the present template.
     let is_known = history::template(snapshot, stored_revision).is_some();
     let start = count(&set["spec"]["ordinals"]["start"]);
-    let mut pass = Pass {
+    let mut with_pods = SetWithPods {
         snapshot,
         set,
         pods: snapshot.controlled_by(set, Kind::Pod),
@@ -59,14 +63,15 @@ pub(in crate::workloads) fn sync<'a>(snapshot: &'a Snapshot, set: &'a Object) ->
         update_revision,
         writes: Vec::new(),
     };
-    if pass.make_missing_pods().is_continue() && pass.delete_surplus_pods().is_continue() {
-        pass.replace_outdated_pod();
+    if with_pods.make_missing_pods().is_continue() && with_pods.delete_surplus_pods().is_continue()
+    {
+        with_pods.replace_outdated_pod();
     }
-    let status = pass.status();
-    Write::or_status(pass.writes, set, status)
+    let status = with_pods.status();
+    Write::or_status(with_pods.writes, set, status)
 }
 
-impl<'a> Pass<'a> {
+impl<'a> SetWithPods<'a> {
     fn pod(&self, ordinal: usize) -> Option<&'a Object> {
         let name = pod_name(self.set, ordinal);
         self.pods.iter().copied().find(|pod| pod.name() == name)
@@ -80,11 +85,14 @@ impl<'a> Pass<'a> {
         &self.set["spec"]["updateStrategy"]
     }
 
-    /// The ordinals below this one stay on the current revision.
+    /// The lowest ordinal that a rolling update replaces. The `partition` keeps the lower ordinals
+    /// on the current revision.
     fn first_to_update(&self) -> usize {
         self.ordinals.start + count(&self.strategy()["rollingUpdate"]["partition"])
     }
 
+    /// The first stage: makes each missing pod, and deletes each pod that has ended so that it is
+    /// made again. It also keeps the claims of the existing pods up to date.
     fn make_missing_pods(&mut self) -> Stage {
         for ordinal in self.ordinals.clone() {
             let pod = self.pod(ordinal);
@@ -93,7 +101,7 @@ impl<'a> Pass<'a> {
                 Some(pod) if pod.ending().is_some() && !pod.is_deleting() => {
                     self.writes.push(Write::Delete(pod));
                 }
-                // In order, the controller waits for a terminating pod before it looks at its claims.
+                // Under `OrderedReady`, wait for a terminating pod, and leave its claims alone.
                 Some(pod) if pod.is_deleting() && self.is_ordered => {}
                 Some(pod) => {
                     if pod["status"]["phase"] == "Pending" {
@@ -103,7 +111,13 @@ impl<'a> Pass<'a> {
                             pod.name(),
                         ));
                     }
-                    self.writes.extend(set_claim_owners(self.snapshot, self.set, pod, false));
+                    let is_scaled_away = false;
+                    self.writes.extend(set_claim_owners(
+                        self.snapshot,
+                        self.set,
+                        pod,
+                        is_scaled_away,
+                    ));
                 }
             }
             let is_healthy = pod.is_some_and(|pod| self.is_healthy(pod));
@@ -132,9 +146,11 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// Whether a new pod for `ordinal` gets the template from before the rollout.
     fn stays_on_current_revision(&self, ordinal: usize) -> bool {
-        // The server gives the strategy a partition only if the set names no strategy at all.
-        // Without one, the number of pods on the current revision tells how far the rollout has come.
+        // A set that says only `type: RollingUpdate` has no `partition`, since the server defaults
+        // that field only if the set names no strategy at all. A rollout goes from the highest
+        // ordinal down, so if N pods are on the current revision, the lowest N ordinals stay on it.
         if self.strategy()["type"] == "RollingUpdate" && self.strategy()["rollingUpdate"].is_null()
         {
             return ordinal < self.ordinals.start + self.count_on_revision(&self.current_revision);
@@ -142,7 +158,8 @@ impl<'a> Pass<'a> {
         ordinal < self.first_to_update()
     }
 
-    /// The highest ordinal goes first.
+    /// The second stage: deletes the pods that a scale-down has left over, highest ordinal first.
+    /// Under `OrderedReady` it deletes one pod at a time.
     fn delete_surplus_pods(&mut self) -> Stage {
         let mut surplus = Vec::new();
         for pod in &self.pods {
@@ -157,10 +174,12 @@ impl<'a> Pass<'a> {
         let first_unhealthy = first_unhealthy.map(|(ordinal, _)| *ordinal);
 
         for (_, pod) in &surplus {
-            self.writes.extend(set_claim_owners(self.snapshot, self.set, pod, true));
+            let is_scaled_away = true;
+            self.writes.extend(set_claim_owners(self.snapshot, self.set, pod, is_scaled_away));
         }
         for (ordinal, pod) in surplus.into_iter().rev() {
-            // In order, a pod that is not healthy goes only if no pod below it is unhealthy too.
+            // Under `OrderedReady`, an unhealthy pod is deleted only if no lower surplus pod is
+            // unhealthy too.
             let may_go =
                 !self.is_ordered || self.is_healthy(pod) || first_unhealthy == Some(ordinal);
             if may_go && !pod.is_deleting() {
@@ -173,7 +192,8 @@ impl<'a> Pass<'a> {
         Stage::Continue(())
     }
 
-    /// Deletes the highest outdated pod, once all the pods above it are healthy.
+    /// The third stage: deletes the highest outdated pod, once all the pods above it are healthy.
+    /// The first stage then makes the pod again from the new template.
     fn replace_outdated_pod(&mut self) {
         if self.strategy()["type"] == "OnDelete" {
             return;

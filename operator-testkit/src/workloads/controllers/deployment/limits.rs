@@ -1,4 +1,4 @@
-//! How far a Deployment's rollout may stray from its number of replicas.
+//! Turns a Deployment's `maxSurge` and `maxUnavailable` into numbers of pods.
 
 use serde_json::Value;
 
@@ -16,13 +16,16 @@ impl Limits {
     pub(super) fn of(deployment: &Object) -> Self {
         let replicas = deployment.replicas();
         let rolling = &deployment["spec"]["strategy"]["rollingUpdate"];
+        // The strategy `Recreate` has no `rollingUpdate`.
         if rolling.is_null() {
             return Self { surge: 0, min_available: replicas };
         }
+        // As in Kubernetes, `maxSurge` is rounded up and `maxUnavailable` down.
         let surge = hundredths(&rolling["maxSurge"], replicas).div_ceil(100);
         let mut unavailable = hundredths(&rolling["maxUnavailable"], replicas) / 100;
         if surge == 0 && unavailable == 0 {
-            // A percentage has been rounded down to nothing, and the rollout could never begin.
+            // For example, 10% of 3 replicas is rounded down to 0. With no surge either, the
+            // rollout could never begin, so one pod may be unavailable.
             unavailable = 1;
         }
         Self { surge, min_available: replicas.saturating_sub(unavailable) }

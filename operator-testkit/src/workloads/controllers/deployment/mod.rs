@@ -1,4 +1,6 @@
 //! Stands in for the Deployment controller, which has one ReplicaSet for each revision.
+//!
+//! A *revision* is one version of the pod template. In this folder, a `set` is a ReplicaSet.
 
 mod limits;
 mod status;
@@ -28,7 +30,8 @@ struct Rollout<'a> {
     old: Vec<&'a Object>,
 }
 
-/// `failure` is the message with which the test wants the present template to fail.
+/// The next writes for one Deployment. `failure` is the message of `Workloads::fail`, if the test
+/// has asked for the present template to fail.
 pub(in crate::workloads) fn sync<'a>(
     snapshot: &'a Snapshot,
     deployment: &'a Object,
@@ -44,8 +47,9 @@ pub(in crate::workloads) fn sync<'a>(
     let new = old.iter().position(|set| revision::of(set) == latest).map(|index| old.remove(index));
     let rollout = Rollout { snapshot, deployment, new, old };
 
-    // The next move depends on how many pods are available, so each ReplicaSet must have deleted its
-    // surplus pods first. A pod that is still to be made just counts as unavailable.
+    // Wait until each ReplicaSet has deleted its surplus pods. Otherwise those pods would count as
+    // available, and the rollout would take away too many others. A pod that has yet to be made
+    // needs no wait, since it counts as unavailable.
     if rollout.sets().any(|set| PodCounts::of(snapshot, set).active > set.replicas()) {
         return Vec::new();
     }
@@ -63,7 +67,7 @@ pub(in crate::workloads) fn sync<'a>(
 }
 
 impl<'a> Rollout<'a> {
-    /// Oldest first, and the new ReplicaSet last.
+    /// All the Deployment's ReplicaSets: the old ones from the oldest on, and then the new one.
     fn sets(&self) -> impl Iterator<Item = &'a Object> {
         self.old.iter().copied().chain(self.new)
     }
@@ -72,7 +76,9 @@ impl<'a> Rollout<'a> {
         self.sets().map(Object::replicas).sum()
     }
 
-    /// A paused Deployment makes no ReplicaSet, but scales the one that has its pods.
+    /// Scales a paused Deployment, which makes no new ReplicaSet. The ReplicaSet that has replicas
+    /// is scaled, or the last ReplicaSet if none has any. If several have replicas, as in the
+    /// middle of a rollout, nothing is scaled.
     fn scale_while_paused(&self) -> Vec<Write<'a>> {
         let with_pods: Vec<_> = self.sets().filter(|set| set.replicas() > 0).collect();
         let set = match with_pods[..] {
@@ -83,7 +89,8 @@ impl<'a> Rollout<'a> {
         Vec::from_iter(set.and_then(|set| scale(set, self.deployment.replicas())))
     }
 
-    /// The new pods come only once all the old pods are gone.
+    /// The strategy `Recreate`: scales the old ReplicaSets to zero, and scales the new ReplicaSet
+    /// up once no old pod runs.
     fn recreate(&self) -> Vec<Write<'a>> {
         let writes: Vec<_> = self.old.iter().filter_map(|set| scale(set, 0)).collect();
         let has_old_pods = self.old.iter().any(|set| {
@@ -95,7 +102,8 @@ impl<'a> Rollout<'a> {
         Vec::from_iter(self.scale_new(self.deployment.replicas()))
     }
 
-    /// Adds new pods up to `maxSurge`, or else takes old pods away up to `maxUnavailable`.
+    /// The strategy `RollingUpdate`: adds new pods as far as `maxSurge` allows, or else takes old
+    /// pods away as far as `maxUnavailable` allows.
     fn roll(&self) -> Vec<Write<'a>> {
         let wanted = self.deployment.replicas();
         let limits = Limits::of(self.deployment);
@@ -105,28 +113,31 @@ impl<'a> Rollout<'a> {
             return vec![write];
         }
 
-        // Each new pod that is not available yet counts against `maxUnavailable`.
+        // Work out how many old pods may go while `min_available` pods remain. A new pod counts as
+        // remaining only once it is available.
         let new_available = self.new.map_or(0, |new| PodCounts::of(self.snapshot, new).available);
         let old_replicas = self.total_replicas() - new_replicas;
-        let mut spare = (old_replicas + new_available).saturating_sub(limits.min_available);
-        // Old pods that are not available go first, since they cost nothing.
+        let mut removable = (old_replicas + new_available).saturating_sub(limits.min_available);
+        // Old pods that are not available go first, since their removal costs no availability.
         let unavailable = self.old.iter().find_map(|set| {
             let available = PodCounts::of(self.snapshot, set).available;
             (available < set.replicas()).then(|| (*set, set.replicas() - available))
         });
         if let Some((set, pods)) = unavailable {
-            return Vec::from_iter(scale(set, set.replicas() - pods.min(spare)));
+            return Vec::from_iter(scale(set, set.replicas() - pods.min(removable)));
         }
         let mut writes = Vec::new();
         for set in &self.old {
-            let going = spare.min(set.replicas());
-            spare -= going;
+            let going = removable.min(set.replicas());
+            removable -= going;
             writes.extend(scale(set, set.replicas() - going));
         }
         writes
     }
 
-    /// Makes the new ReplicaSet, or gives it these replicas and the highest number.
+    /// The next write that brings the new ReplicaSet to `replicas`. It creates the ReplicaSet if it
+    /// is missing. An existing ReplicaSet first gets the Deployment's `minReadySeconds` and the
+    /// highest revision number, which it lacks after a rollback.
     fn scale_new(&self, replicas: usize) -> Option<Write<'a>> {
         let next_number = self.old.last().map_or(0, |set| number(set)) + 1;
         let Some(new) = self.new else {
@@ -151,10 +162,12 @@ impl<'a> Rollout<'a> {
     }
 }
 
+/// The ReplicaSet's revision number, as `kubectl rollout history` shows it, or 0 if it has none.
 fn number(set: &Object) -> usize {
     text(&set["metadata"]["annotations"][REVISION_NUMBER]).parse().unwrap_or(0)
 }
 
+/// The write that gives the ReplicaSet this many replicas, unless it has them already.
 fn scale(set: &Object, replicas: usize) -> Option<Write<'_>> {
     if set.replicas() == replicas {
         return None;

@@ -1,16 +1,20 @@
-//! The status of a Deployment.
+//! Works out a Deployment's status: its counts of pods, and its conditions `Available` and
+//! `Progressing`.
 
 use serde_json::{Value, json};
 
 use super::{Limits, PodCounts, Rollout, number};
 use crate::workloads::{conditions::Conditions, object::text, revision, write::contains};
 
+// Reasons of the condition `Progressing`.
 const COMPLETE: &str = "NewReplicaSetAvailable";
 const UNDER_WAY: &str = "ReplicaSetUpdated";
 const TIMED_OUT: &str = "ProgressDeadlineExceeded";
 
 impl Rollout<'_> {
-    /// If a rollout is about to begin, the status that takes back that the last one has ended.
+    /// The status to write before a new rollout begins, or `None` if none is about to begin. After
+    /// a change of the template, `Progressing` still says that the previous rollout is complete.
+    /// This status resets the condition, or else the new rollout could count as complete too early.
     pub(super) fn status_at_its_start(&self) -> Option<Value> {
         let is_newest = |new| self.old.last().is_none_or(|old| number(old) < number(new));
         let has_ended = self.deployment.condition("Progressing")["reason"] == COMPLETE;
@@ -25,6 +29,8 @@ impl Rollout<'_> {
         Some(json!({"conditions": conditions.into_json()}))
     }
 
+    /// The Deployment's status now. `failure` is the message of `Workloads::fail`, if the test has
+    /// asked for the Deployment to fail.
     pub(super) fn status(&self, failure: Option<&str>) -> Value {
         let mut all = PodCounts::default();
         for set in self.sets() {
@@ -49,13 +55,15 @@ impl Rollout<'_> {
         let progress = Progress {
             has_only_new_pods: updated == all.active,
             is_available: updated == self.deployment.replicas() && all.available == updated,
-            has_moved: !contains(&self.deployment["status"], &status),
+            has_advanced: !contains(&self.deployment["status"], &status),
         };
         self.set_progressing(&mut conditions, &progress, failure);
         status["conditions"] = conditions.into_json();
         status
     }
 
+    /// Sets the condition `Progressing`, which says whether the rollout is under way, paused,
+    /// complete or past its deadline.
     fn set_progressing(
         &self,
         conditions: &mut Conditions,
@@ -82,7 +90,10 @@ impl Rollout<'_> {
                 COMPLETE,
                 &format!("ReplicaSet {name} is rolled out"),
             );
-        } else if progress.has_moved || ![UNDER_WAY, TIMED_OUT].contains(&text(&before["reason"])) {
+        } else if progress.has_advanced
+            || ![UNDER_WAY, TIMED_OUT].contains(&text(&before["reason"]))
+        {
+            // The rollout has just begun or advanced, so the progress deadline counts from now.
             let message = format!("ReplicaSet {name} is being rolled out");
             conditions.set("Progressing", "True", UNDER_WAY, &message)["lastUpdateTime"] =
                 now.to_json();
@@ -93,10 +104,11 @@ impl Rollout<'_> {
     }
 }
 
+/// How far a rollout has come.
 struct Progress {
     has_only_new_pods: bool,
     /// Whether the new ReplicaSet has all the replicas, and each is available.
     is_available: bool,
     /// Whether a count or the generation has changed since the last status.
-    has_moved: bool,
+    has_advanced: bool,
 }
