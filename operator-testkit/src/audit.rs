@@ -60,7 +60,7 @@ impl Audited {
 #[derive(Default)]
 pub(crate) struct AuditLog {
     bytes_read: u64,
-    /// Oldest first.
+    /// The requests of all users, oldest first.
     pub(crate) requests: Vec<Audited>,
 }
 

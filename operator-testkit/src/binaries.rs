@@ -30,7 +30,7 @@ const DEFAULT_VERSION: &str = "1.34.3";
 /// Where the envtest archives are published.
 const ARCHIVES: &str =
     "https://github.com/kubernetes-sigs/controller-tools/releases/download/envtest-v1.34.1";
-/// The minor version of those archives. They stand in for any patch version of it.
+/// The minor version of those archives. A request for any 1.34.x gets the same archive.
 const ARCHIVED_VERSION: &str = "1.34";
 /// Each platform that has an archive, and the published checksum of that archive.
 const ARCHIVE_SHA512: [(&str, &str); 4] = [
@@ -56,7 +56,7 @@ const ARCHIVE_SHA512: [(&str, &str); 4] = [
     ),
 ];
 
-/// The folder that has the control plane's programs. It installs them first if need be.
+/// Returns the folder that has the control plane's programs, after installing them if need be.
 pub(crate) fn find_or_install() -> Result<PathBuf> {
     if let Some(assets) = variable("KUBEBUILDER_ASSETS").map(PathBuf::from) {
         ensure!(

@@ -82,7 +82,7 @@ impl Action {
 #[must_use]
 pub struct Fault {
     pub(crate) action: Action,
-    /// Whether the fault is for a request.
+    /// The filter that says which requests the fault applies to.
     applies: Box<dyn Fn(&Proxied) -> bool + Send + Sync>,
     /// How many times the fault may be applied.
     limit: usize,
@@ -149,8 +149,8 @@ impl Fault {
         Self { limit, ..self }
     }
 
-    /// Counts one more hit, unless the fault has reached its limit. Requests race for the last hit,
-    /// so the check and the count are one atomic step.
+    /// Counts one more use of the fault, or returns `false` if the fault has reached its limit.
+    /// Several requests may race for the last use, so the check and the count are one atomic step.
     fn try_count_hit(&self) -> bool {
         let counted = self.hits.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |hits| {
             if hits < self.limit { Some(hits + 1) } else { None }

@@ -142,7 +142,7 @@ impl Objects {
         content_type: &str,
         body: &Value,
     ) -> Result<Value, Error> {
-        // The server reads the body of an apply as YAML.
+        // The server reads the body of an apply as YAML, so write JSON that is also valid YAML.
         self.request(method, suffix, content_type, to_yaml_safe(body)).await
     }
 

@@ -27,7 +27,7 @@ const LINES_IN_AN_ERROR: usize = 10;
 pub(crate) struct Watchdog(Child);
 
 impl Watchdog {
-    /// `script` is the clean-up command, in which `$1` is `argument`.
+    /// Starts the watchdog's shell. `script` is the clean-up command, in which `$1` is `argument`.
     pub(crate) fn new(script: &str, argument: impl AsRef<OsStr>) -> Result<Self, Error> {
         let mut shell = Command::new("/bin/sh");
         // The word after the script becomes `$0`.
@@ -54,8 +54,8 @@ pub struct Process {
     child: Child,
     /// The file that has the program's standard output and standard error.
     log: PathBuf,
-    /// `None` once the program has ended. Its process id may then go to another process, which the
-    /// watchdog must not kill.
+    /// Kills the program if the test's process dies. `None` once the program has ended, because its
+    /// process id may then go to another process, which the watchdog must not kill.
     watchdog: Option<Watchdog>,
 }
 
@@ -133,7 +133,7 @@ impl Process {
         self.watchdog = None;
     }
 
-    /// Sends nothing to a program that has ended, since its process id may have been reused.
+    /// Sends `signal`, unless the program has ended: its process id may have been reused by then.
     fn signal(&mut self, signal: Signal) {
         if self.status().is_none() {
             let _ = kill_process(Pid::from_child(&self.child), signal);

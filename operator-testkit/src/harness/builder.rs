@@ -122,7 +122,8 @@ impl HarnessBuilder {
             self.pod_script.clone(),
             cluster.plane(),
         );
-        // Only a control plane of the testkit lacks nodes. The user's own cluster has no `plane`.
+        // Simulate the workloads only on a control plane of the testkit, which has no nodes. On the
+        // user's own cluster, `plane()` is `None` and real nodes run the workloads.
         let running_workloads = if self.runs_workloads && cluster.plane().is_some() {
             Some(workloads.run())
         } else {
@@ -151,6 +152,7 @@ impl HarnessBuilder {
         Ok(harness)
     }
 
+    /// Applies the YAML that the test passed to `given`, after the operator's CRDs.
     async fn apply_given(&self, harness: &Harness) -> Result<(), Error> {
         if self.given.is_empty() {
             return Ok(());

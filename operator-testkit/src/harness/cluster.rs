@@ -105,7 +105,7 @@ impl Cluster {
         Ok(Self::External(Box::new(config)))
     }
 
-    /// `None` for the user's own cluster.
+    /// The testkit's control plane, or `None` if the harness uses the user's own cluster.
     pub(super) fn plane(&self) -> Option<&ControlPlane> {
         match self {
             Self::Shared(plane) => Some(plane.get()),
@@ -114,7 +114,8 @@ impl Cluster {
         }
     }
 
-    /// A new client for the calling runtime, with the test's own permissions.
+    /// A new client for the calling tokio runtime. It logs in as the control plane's administrator,
+    /// or on the user's own cluster with the user's credentials.
     pub(super) fn admin_client(&self) -> Result<Client, Error> {
         match self {
             Self::Shared(plane) => plane.get().client(),

@@ -88,14 +88,15 @@ impl Harness {
 
     /// Starts the harness's own operator, and waits until its watches and webhooks work.
     pub(super) async fn launch(&self) -> Result<(), Error> {
-        // After a restart, the new operator listens on the same port as the operator before it.
+        // On a restart, the new operator serves its webhooks on the same port as the old operator,
+        // so wait until that port is free.
         if self.observer.had_webhooks() {
             webhooks::until_closed(self.webhook_port).await?;
         }
         let running = self.spawn_own_operator().await?;
         let status = running.status();
-        // An exploration may crash the operator while it starts, and finds it in `self.running`. So
-        // the operator is stored there before the wait.
+        // Store the operator in `self.running` before the wait. An exploration may crash the
+        // operator while it starts, and looks for it there.
         *self.running.lock() = Some(running);
 
         let limit = self.patience.max(START_TIMEOUT);

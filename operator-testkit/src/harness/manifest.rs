@@ -1,9 +1,10 @@
-//! Reads the objects of a YAML text as kubectl does.
+//! Reads the objects of a YAML text as kubectl does, for `Harness::apply`.
 
 use serde_json::Value;
 
 use crate::{Error, error::Doing};
 
+/// The objects of each document in `yaml`, checked and ready to be applied.
 pub(super) fn objects(yaml: &str) -> Result<Vec<Value>, Error> {
     // kubectl reads YAML 1.1, in which a number with a leading zero is octal.
     let options = serde_saphyr::options! {
@@ -43,7 +44,8 @@ fn add(objects: &mut Vec<Value>, document: Value) {
     }
 }
 
-/// Checks the fields that say where the object belongs, and takes out those that a server has set.
+/// Checks that the object has an `apiVersion`, a `kind` and a usable name, and removes the metadata
+/// that a server has set.
 fn prepare(object: &mut Value) -> Result<(), String> {
     if !object.is_object() {
         return Err("it is no map; pass the text of a manifest, and not its path".into());
@@ -61,10 +63,11 @@ fn prepare(object: &mut Value) -> Result<(), String> {
     if name.as_str().is_some_and(|name| name.is_empty() || name.contains(['/', ' ', '?', '%'])) {
         return Err(format!("{name} is not a valid name"));
     }
-    // As in a file that was saved from a cluster.
+    // A file from `kubectl get -o yaml` has these fields, and the server would refuse to apply it.
     for field in ["uid", "resourceVersion", "managedFields"] {
         metadata.remove(field);
     }
+    // `namespace: ""` means the same as no namespace.
     metadata.retain(|field, value| field != "namespace" || value != "");
     Ok(())
 }

@@ -73,7 +73,7 @@ pub struct Harness {
     // cluster.
     /// The harness's own operator; `None` while it is stopped.
     running: Mutex<Option<RunningOperator>>,
-    /// Set if workloads become ready by themselves.
+    /// The task that advances the workloads in the background, if the test asked for it.
     running_workloads: Option<RunningWorkloads>,
     workloads: Workloads,
     proxy: FaultProxy,
@@ -87,7 +87,8 @@ pub struct Harness {
     build_operator: BuildOperator,
     /// The runtime's hooks for tests: the handlers' calls, the pending work and the clock.
     observer: Arc<Observer>,
-    /// Set during a crash test. It notes each write, and injects the fault at the chosen write.
+    /// The interceptor of a crash test, which notes each write and injects the fault at the chosen
+    /// write. `None` in any other test.
     interceptor: Option<Arc<Interceptor>>,
     /// The port at which the harness's own operator serves its webhooks, across restarts.
     webhook_port: u16,

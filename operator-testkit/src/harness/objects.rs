@@ -64,8 +64,8 @@ impl Harness {
             )));
         }
 
-        // The previous document may have been this kind's CRD, which discovery shows a moment
-        // later.
+        // Retry the discovery: the previous YAML document may have been this kind's CRD, and
+        // discovery shows a new kind only a moment after its CRD is stored.
         let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
         let wanted = GroupVersionKind::gvk(group, version, &kind);
         let what = format!("{api_version} {kind} to be served");

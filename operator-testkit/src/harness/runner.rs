@@ -32,7 +32,8 @@ pub struct RunningOperator {
     keep_alive: Option<oneshot::Sender<()>>,
     thread: JoinHandle<Result<(), Error>>,
     status: OperatorStatus,
-    /// Held only so that the proxy closes together with the operator.
+    /// The proxy that serves only this operator, in a crash test. It is kept here so that it closes
+    /// together with the operator.
     _own_proxy: Option<FaultProxy>,
 }
 

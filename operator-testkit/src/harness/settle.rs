@@ -55,6 +55,7 @@ impl Harness {
         Ok(())
     }
 
+    /// Waits until none of the work that `wait_for` names is pending. Fails if no operator runs.
     async fn until_idle(&self, wait_for: WaitFor) -> Result<(), Error> {
         let began = Instant::now();
         let mut pending = Vec::new();

@@ -18,8 +18,9 @@ const CONFIGURATIONS: [&str; 2] = [
 /// where the operator's own webhooks do not apply.
 const DRY_RUN_POD_TEMPLATES: &str = "/api/v1/namespaces/default/podtemplates?dryRun=All";
 
-/// Waits until the last operator's webhook port is free. If another test's thread is starting a
-/// process, that process holds a copy of the listening socket until it calls `exec`.
+/// Waits until the previous operator's webhook port is free. The port can stay open after that
+/// operator has ended: if another test's thread is starting a process just then, the process holds
+/// a copy of the listening socket until it calls `exec`.
 pub(super) async fn until_closed(port: u16) -> Result<(), Error> {
     until(&format!("port {port} to be free for the webhooks"), async || {
         TcpStream::connect(("127.0.0.1", port)).await.is_err().then_some(())
@@ -60,8 +61,9 @@ fn probe_configuration(name: &str, port: u16) -> Value {
     });
     let webhook = json!({
         "name": name,
-        // The call fails because there is no CA. The URL has the operator's port, so that
-        // `remove_configurations` finds a probe that was left behind.
+        // The API server's call fails, because no `caBundle` lets it trust the certificate. The URL
+        // has the operator's port, so that `remove_configurations` finds a probe that was left
+        // behind.
         "clientConfig": {"url": format!("https://127.0.0.1:{port}/probe")},
         "rules": [rule],
         "objectSelector": {"matchLabels": {name: ""}},

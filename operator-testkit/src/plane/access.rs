@@ -24,7 +24,7 @@ pub(crate) fn kubeconfig(cluster: Value, user: Value) -> Value {
     })
 }
 
-/// A client for the calling runtime, which sends each request once and straight to the server.
+/// A client for the calling tokio runtime. It does not retry requests, and uses no HTTP proxy.
 pub(crate) fn client(kubeconfig: Value) -> Result<Client, Error> {
     let kubeconfig: Kubeconfig = serde_json::from_value(kubeconfig).doing("read the kubeconfig")?;
     let mut config = Config::try_from(kubeconfig).doing("use the kubeconfig")?;

@@ -92,8 +92,8 @@ impl ControlPlaneBuilder {
     /// Makes one attempt to start, with a new folder and new ports.
     async fn try_start(&self, binaries: PathBuf) -> Result<ControlPlane, Error> {
         let folder = TempDir::with_prefix("operator-testkit-").doing("make a temporary folder")?;
-        // If the test's process is killed, this watchdog removes the folder. Each program has a
-        // watchdog too, and the pause lets those kill the programs that still write to the folder.
+        // If the test's process is killed, this watchdog removes the folder. It first sleeps for a
+        // second, so that the programs' own watchdogs can kill whatever still writes to the folder.
         let folder_watchdog = Watchdog::new("sleep 1; rm -rf \"$1\"", folder.path())?;
         let mut plane = ControlPlane {
             controllers: None,

@@ -47,9 +47,9 @@ pub struct ControlPlane {
     // depends on, and the folder is removed once nothing writes to it.
     /// kube-controller-manager, if the builder asked for garbage collection.
     controllers: Option<Process>,
-    /// `None` while a test has stopped the API server.
+    /// kube-apiserver; `None` while a test has stopped it.
     api_server: Mutex<Option<Process>>,
-    /// `None` while etcd's data is being copied.
+    /// etcd; `None` while its data is being copied for a backup or a restore.
     etcd: Mutex<Option<Process>>,
     /// Has the keys, kubeconfigs and logs, and etcd's data.
     folder: TempDir,

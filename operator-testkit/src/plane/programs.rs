@@ -181,7 +181,8 @@ fn check_not_exited(name: &str, process: &Mutex<Option<Process>>) -> Result<(), 
     Ok(())
 }
 
-/// The server may make the namespace `default` only after it reports ready, and tests need both.
+/// Whether the API server reports ready and has the namespace `default`. Tests need that namespace,
+/// and the server may create it only after it reports ready.
 async fn is_ready(client: &Client) -> bool {
     answers(client, "/readyz").await && answers(client, "/api/v1/namespaces/default").await
 }

@@ -93,7 +93,8 @@ impl Relay {
                         self.buffer.extend_from_slice(&data);
                     }
                 }
-                // `changed` marks the change as seen, but `is_newly_refused` has yet to see it.
+                // The faults have changed, so go round the loop to `is_newly_refused`. `changed`
+                // has marked the change as seen, so mark it as unseen again.
                 Ok(()) = self.faults.changed() => self.faults.mark_changed(),
             }
         }

@@ -7,9 +7,10 @@
 //! Most fields must end with the same value in every run. Times may differ. So may a field that
 //! differs between the two clean runs, such as a generated password: it *varies by nature*.
 //!
-//! The value of such a field cannot be compared, so its history and its copies are checked instead.
-//! An operator that crashes and then generates a second password is caught in one of two ways: it
-//! overwrites the first password, or the password no longer matches its copy in another object.
+//! The value of such a field cannot be compared between runs, so its history and its copies are
+//! checked instead. An operator that crashes and then generates a second password is caught in one
+//! of two ways: it overwrites the first password, or the password no longer matches its copy in
+//! another object.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -47,8 +48,9 @@ impl Baseline {
         Self { clean, stable: Arc::new(stable), varying }
     }
 
-    /// Every fault point of the clean runs, once. The late watches come first, since their runs
-    /// take the longest. The other points follow in the order of the writes.
+    /// Every fault point of the clean runs, without duplicates. A fault point is one fault at one
+    /// place, such as a crash before one write. The points that delay a watch come first, since
+    /// their runs take the longest. The other points follow in the order of the writes.
     pub(super) fn points(&self) -> Vec<FaultPoint> {
         let mut points = Vec::new();
         for resource in self.clean.iter().flat_map(|run| &run.watched) {
@@ -179,7 +181,8 @@ impl Baseline {
         let texts = self.varying_texts(run);
         let mut findings = Vec::new();
         for text in &texts {
-            // Of several fields that should be equal, each is compared with the first.
+            // Fields that have the same values in the clean runs are copies of each other. Compare
+            // each copy with the first field of its group.
             if let Some(original) = texts.iter().find(|other| other.clean == text.clean)
                 && original.found != text.found
             {
@@ -189,7 +192,7 @@ impl Baseline {
                     text.field.in_words()
                 ));
             }
-            if let Some(part) = texts.iter().find(|part| text.has_lost(part)) {
+            if let Some(part) = texts.iter().find(|part| text.no_longer_contains(part)) {
                 findings.push(format!(
                     "{} does not contain {}, and in a clean run it does",
                     text.field.in_words(),
@@ -248,7 +251,7 @@ struct VaryingText<'a> {
 impl VaryingText<'_> {
     /// Whether this text has `part` within it in both clean runs, and not in the run that is being
     /// judged. Texts that are equal in the clean runs do not count.
-    fn has_lost(&self, part: &Self) -> bool {
+    fn no_longer_contains(&self, part: &Self) -> bool {
         let should_contain = self.clean != part.clean
             && has_part(self.clean[0], part.clean[0])
             && has_part(self.clean[1], part.clean[1]);
@@ -256,6 +259,7 @@ impl VaryingText<'_> {
     }
 }
 
+/// Whether `whole` contains `part`, and `part` is too long for that to be chance.
 fn has_part(whole: &str, part: &str) -> bool {
     part.len() >= SHORTEST_PART && whole.contains(part)
 }

@@ -60,7 +60,8 @@ impl<'a> EndState<'a> {
         Self { objects }
     }
 
-    /// `None` if the run has no such object, or the object has no such field.
+    /// The field's value at the end of this run. `None` if the run has no such object, or the
+    /// object has no such field.
     pub(super) fn value(&self, field: &Field) -> Option<&'a Value> {
         self.objects.get(&field.slot)?.fields.get(&field.path)
     }

@@ -41,6 +41,7 @@ pub(super) struct Exploration<'a, S> {
 }
 
 impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
+    /// Makes the clean runs, and then a run for each fault point, or only for the point to replay.
     pub(super) async fn explore(&self) -> Result<(), Error> {
         let replayed = point_to_replay()?;
         let baseline = self.baseline().await?;
@@ -85,7 +86,8 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
     /// Makes a run with no fault, and fails if that run is of no use as a baseline.
     async fn clean_run(&self, earlier: &EarlierRuns<'_>) -> Result<Outcome, Error> {
         let run = self.run(earlier, None).await?;
-        // A write's key has the placeholder `NAMESPACE` in place of the run's own namespace.
+        // Runs that share a control plane must write only in their own namespaces. In a write's
+        // key, the run's own namespace appears as the placeholder `NAMESPACE`.
         if !self.has_plane_for_each_run()
             && let Some(write) = run.writes.iter().find(|write| write.object.namespace != NAMESPACE)
         {

@@ -63,8 +63,8 @@ impl Reader<'_> {
     }
 }
 
-/// The order of conditions and of finalizers depends on which was added first, and a fault may
-/// change that.
+/// Sorts the object's conditions and finalizers. Their stored order depends on which was added
+/// first, and a fault may change that order without doing harm.
 fn sort_conditions_and_finalizers(object: &mut Value) {
     for pointer in ["/status/conditions", "/metadata/finalizers"] {
         if let Some(Value::Array(items)) = object.pointer_mut(pointer) {
@@ -93,7 +93,8 @@ struct Walk<'a> {
     reader: &'a Reader<'a>,
     /// The object's `metadata.generation`.
     generation: &'a Value,
-    /// The keys that lead to the value being visited. Like an ignored path, they have no indexes.
+    /// The keys that lead to the value being visited. List indexes are left out, as they are in the
+    /// ignored paths that these keys are compared with.
     keys: Vec<String>,
     fields: Fields,
 }

@@ -10,8 +10,9 @@
 //! scenario ------------------> interceptor --> API server
 //! ```
 //!
-//! A request of an operator that has crashed is never answered, and never reaches the server. An
-//! error would not do, since the operator could act on an error, and a dead process cannot.
+//! A request of an operator that has crashed is never answered, and never reaches the server.
+//! Answering with an error would be unrealistic: the operator's code could react to the error,
+//! which a dead process cannot do.
 
 use std::{
     collections::BTreeSet,
@@ -48,13 +49,14 @@ const WEBHOOK_RETRY_PAUSE: Duration = Duration::from_millis(100);
 pub(in crate::harness) struct Interceptor {
     /// The run's own namespace.
     namespace: String,
-    /// The objects whose names are the same in each run. A write to any other object has `*` in its
-    /// name, both here and in the fault point.
+    /// The objects whose names are the same in each run. Where a write is named, as in a fault
+    /// point, the name of any other object is replaced by `*`.
     stable: Arc<StableNames>,
     phase: watch::Sender<Phase>,
     so_far: Mutex<SoFar>,
-    /// Each write of the operator takes a read lock, from before it is sent until it is noted. So
-    /// whoever has the write lock knows that the server has stored no write that is not noted.
+    /// Each write of the operator holds this lock shared, from before the write is sent until it is
+    /// noted. So whoever holds the lock exclusively knows that each write of the operator which the
+    /// server has stored has also been noted.
     write_gate: RwLock<()>,
 }
 
@@ -77,7 +79,8 @@ struct SoFar {
 type Reply = Result<Response<Body>, kube::Error>;
 
 impl Interceptor {
-    /// `fault` is `None` for a clean run.
+    /// An interceptor for the run in `namespace`, which will inject `fault`. `fault` is `None` for
+    /// a clean run, which is a run without a fault.
     pub(super) fn new(
         namespace: &str,
         stable: Arc<StableNames>,
@@ -142,7 +145,7 @@ impl Interceptor {
         self.so_far.lock().writes_before_fault.get_or_insert(0);
     }
 
-    /// Makes sure that the fault is not injected from now on, if it has not been yet.
+    /// Cancels the run's fault, if it has not been injected yet.
     pub(super) fn cancel_fault(&self) {
         self.so_far.lock().coming_fault = None;
     }
@@ -181,6 +184,8 @@ impl Interceptor {
         Client::new(service, namespace)
     }
 
+    /// Forwards one request of the operator, and injects the run's fault if it is due at this
+    /// request. `pending().await` leaves the request unanswered for ever.
     async fn send_for_operator(
         self: Arc<Self>,
         client: Client,
@@ -222,6 +227,7 @@ impl Interceptor {
         }
     }
 
+    /// Forwards one request of the scenario, and notes it if it is a write.
     async fn send_for_scenario(self: Arc<Self>, client: Client, request: Request<Body>) -> Reply {
         let (head, body) = request.into_parts();
         let body = body.collect_bytes().await?;

@@ -26,8 +26,8 @@ const QUIET_TIME: Duration = Duration::from_millis(200);
 const LONGEST_DELAY: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
-/// Runs beside the test's scenario, and never returns. It does nothing unless `point`, the run's
-/// fault, is a late watch.
+/// Delays each watch event of the resource that `point`, the run's fault, names. It does nothing if
+/// that fault is not a late watch. It runs beside the test's scenario, and never returns.
 pub(super) async fn delay_events(
     harness: &Harness,
     interceptor: &Interceptor,

@@ -71,9 +71,10 @@ pub(super) fn collections<'a>(
 
 /// Adds to `listed` the objects of each collection that `earlier_writes` or `writes` went to.
 ///
-/// `earlier_writes` are those of earlier runs, and empty in the first run. If only a later run
-/// writes to a collection, the clean runs have not listed that collection. Its other objects would
-/// all seem new, so only the objects that the run has written are added.
+/// `earlier_writes` are the writes of the earlier clean runs, and empty in the first run. If a
+/// later run writes to a collection that the clean runs did not list, only the objects that the run
+/// wrote are added from it. Otherwise every object that was there all along would be reported as a
+/// difference.
 pub(super) async fn add_objects(
     harness: &Harness,
     earlier_writes: &[&Write],
@@ -104,8 +105,9 @@ pub(super) fn without_garbage(
     mut listed: Vec<ListedObject>,
     writes: &[Write],
 ) -> Vec<ListedObject> {
-    // An owner counts as gone only if the run has seen it. Any other owner may well exist, in a
-    // collection that was not listed.
+    // An owner counts as gone only if the run has written or listed that owner, and it is not in
+    // the list now. An owner that the run has never seen may exist in a collection that was not
+    // listed.
     let mut seen = uids(&listed);
     for write in writes {
         if write.target.subresource.is_none()

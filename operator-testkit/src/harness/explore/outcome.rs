@@ -80,9 +80,10 @@ impl Outcome {
         self.is_complete = true;
     }
 
-    /// Objects with generated names can only be paired with those of another run by their order. So
-    /// the objects are sorted by what is the same in each run: the name of their owner, then their
-    /// `generateName`, and then the position of their first write.
+    /// The fields of each of `objects`, sorted so that they can be compared with another run's.
+    /// Objects with generated names can only be paired between runs by their order. So the sort
+    /// uses what is the same in each run: the name of an object's owner, then its `generateName`,
+    /// and then the position of its first write.
     fn read_end(&self, reader: &Reader<'_>, objects: &[ListedObject]) -> Vec<FinalObject> {
         let mut end = Vec::new();
         for ListedObject { key, object } in objects {
@@ -111,7 +112,8 @@ impl Outcome {
         history
     }
 
-    /// A line for each change. A write that leaves its object as it was is no change.
+    /// A line of the report for each change that the operator made after the last restart. A write
+    /// that leaves its object as it was does not count.
     fn changes_by_last_restart(&self, reader: &Reader<'_>) -> Vec<String> {
         let mut changes = Vec::new();
         for write in &self.after_restart {

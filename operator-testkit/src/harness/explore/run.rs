@@ -30,7 +30,8 @@ use crate::{
     harness::{checks::Checks, runner::Ending},
 };
 
-/// A scenario or an invariant may take this many times `patience`, which is the limit of one wait.
+/// A scenario or an invariant times out after this many times the harness's `patience`. The
+/// `patience` is the timeout of a single wait, and a scenario may have several waits.
 const PATIENCE_FACTOR: u32 = 5;
 
 /// What is the same for each run of an exploration.
@@ -47,7 +48,8 @@ pub(super) struct Setup<'a, S> {
 pub(super) struct EarlierRuns<'a> {
     /// The objects that have the same name in both clean runs. Empty until both have ended.
     pub(super) stable: Arc<StableNames>,
-    /// The run lists the collections of these writes too, so that a missing object is noticed.
+    /// The writes of the clean runs so far. At its end, the run also lists the resources that these
+    /// writes went to, so that it notices an object which it failed to create.
     pub(super) writes: Vec<&'a Write>,
 }
 
@@ -68,7 +70,8 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
         harness.interceptor = Some(interceptor.clone());
 
         // The supervisor starts, crashes and restarts the operator when the interceptor says so. It
-        // returns only on an error, and the late watch never returns, so the scenario sets the end.
+        // returns only on an error, and `delay_events` never returns. So the `select!` normally
+        // ends when the scenario has been played.
         let played = tokio::select! {
             played = self.play(&harness, &interceptor) => played,
             Err(error) = supervisor::supervise(&harness, &interceptor, point) => {
@@ -117,8 +120,9 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
             failures.push(format!("an invariant is broken: {failure}"));
         }
 
-        // The operator stays up for the lists, since it may serve a conversion webhook. Its writes
-        // are blocked, so that the listed objects show exactly the writes that have been noted.
+        // The operator stays up while the objects are listed, since a list may need its conversion
+        // webhook. Its writes are blocked, so that the listed objects show exactly the writes that
+        // have been noted.
         let blocked_writes = interceptor.block_writes().await;
         let mut outcome = Outcome { failures, ..interceptor.outcome_so_far() };
         if outcome.writes.len() >= MAX_WRITES {
@@ -157,7 +161,8 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
         if let Err(error) = launch_and_settle(harness).await {
             failures.push(format!("one more restart fails: {error}"));
         }
-        // An invariant that was broken before the restart would only be reported twice.
+        // Check the invariants again only if nothing has failed yet. Otherwise an invariant that
+        // was already broken before the restart would be reported twice.
         if failures.is_empty() {
             for failure in self.broken_invariants(harness).await {
                 failures.push(format!("an invariant is broken after one more restart: {failure}"));
@@ -173,7 +178,8 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
         all_writes: &[Write],
         namespace: &str,
     ) {
-        // A field may have the UID of an object that is garbage or gone, so those UIDs count too.
+        // The reader replaces each UID by a placeholder. A field may still have the UID of a
+        // deleted object, so collect the UIDs of the written objects as well as the listed objects.
         let listed_uids = listing::uids(&listed);
         let written_uids = all_writes.iter().filter_map(Write::uid);
         let uids = written_uids.chain(listed_uids.iter().map(String::as_str)).collect();
@@ -244,8 +250,8 @@ async fn launch_and_settle(harness: &Harness) -> Result<(), Error> {
 
 /// Ends the operator, and removes what would disturb later runs.
 ///
-/// On the user's own cluster, that is the whole namespace. On a control plane of the testkit, it is
-/// only the Services, since hundreds of runs would use up the addresses for Services.
+/// On the user's own cluster, it deletes the whole namespace. On a control plane of the testkit, it
+/// deletes only the Services, since hundreds of runs would otherwise use up the cluster IPs.
 async fn clean_up(mut harness: Harness, writes: &[Write]) -> Result<(), Error> {
     if harness.control_plane().is_none() {
         return harness.finish().await;

@@ -133,7 +133,8 @@ impl Write {
         if is_dry_run(head, &body) || IGNORED_RESOURCES.contains(&target.id.to_string().as_str()) {
             return None;
         }
-        // The URL of a creation has no name. With `generateName`, nor has its body.
+        // The URL of a creation has no name, so look in the body. With `generateName` the body has
+        // no name either, and `set_reply` fills the name in later.
         let name = target.name.as_deref().or(body["metadata"]["name"].as_str()).unwrap_or(ANY_NAME);
         Some(Self {
             author,
@@ -217,7 +218,8 @@ impl Write {
     }
 }
 
-/// A deletion may ask for a dry run in its body. Other requests do so in their query.
+/// Whether the request is a dry run. Any request can say so in its query, and a deletion also in
+/// its body.
 fn is_dry_run(head: &Parts, body: &Value) -> bool {
     head.uri.query().is_some_and(|query| query.contains("dryRun=All"))
         || (head.method == Method::DELETE && body["dryRun"][0] == "All")
