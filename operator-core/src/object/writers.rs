@@ -75,9 +75,15 @@ impl<'a> Entry<'a> {
     /// If the manager is one of this operator's, the rest of its name after the operator's name,
     /// such as `/serve`, `-migrate` or nothing. `None` for anybody else's manager.
     fn own_suffix(&self, operator: &OperatorName) -> Option<&str> {
-        let suffix = self.manager.strip_prefix(operator.as_str())?;
-        if suffix.is_empty() || suffix.starts_with(['/', '-']) { Some(suffix) } else { None }
+        suffix_after_operator(&self.manager, operator)
     }
+}
+
+/// What follows the operator's name in the name of one of its own field managers. `None` for
+/// somebody else's manager, even if its name begins like the operator's.
+fn suffix_after_operator<'m>(manager: &'m str, operator: &OperatorName) -> Option<&'m str> {
+    let suffix = manager.strip_prefix(operator.as_str())?;
+    if suffix.is_empty() || suffix.starts_with(['/', '-']) { Some(suffix) } else { None }
 }
 
 /// The summary to store under [`KEY`], given the JSON of `managedFields`. `None` if the summary
@@ -194,7 +200,7 @@ pub fn last_foreign_writers<'o>(object: &'o Value, operator: &OperatorName) -> V
     let entries = patch::items(&object["metadata"]["managedFields"]).iter();
     let mut writers: Vec<_> = entries
         .filter_map(|entry| Some((entry["time"].as_str(), entry["manager"].as_str()?)))
-        .filter(|(_, manager)| !manager.starts_with(operator.as_str()))
+        .filter(|(_, manager)| suffix_after_operator(manager, operator).is_none())
         .collect();
     // The times are all in UTC, so their order is that of their text.
     writers.sort_unstable();
@@ -233,6 +239,15 @@ mod tests {
             .collect();
         let operator = OperatorName::new("op.example.com").unwrap();
         summarize(&entries.to_string(), &operator).and_then(json::parse).unwrap_or_default()
+    }
+
+    #[test]
+    fn a_manager_whose_name_only_begins_like_the_operators_is_a_foreign_writer() {
+        let entries = ["op.example.com", "op.example.com-children", "op.example.community"]
+            .map(|manager| json!({"manager": manager, "time": "2026-01-01T00:00:00Z"}));
+        let object = json!({"metadata": {"managedFields": entries}});
+        let operator = OperatorName::new("op.example.com").unwrap();
+        assert_eq!(last_foreign_writers(&object, &operator), ["op.example.community"]);
     }
 
     #[test]
