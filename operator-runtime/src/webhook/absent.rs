@@ -1,7 +1,7 @@
 //! Replaces `webhook/mod.rs` in a build without the cargo feature `webhooks`.
 //!
 //! Such a build cannot have a webhook handler. This `Webhooks` has the same methods as the real one
-//! and does nothing, so the code that starts and stops the operator needs no `cfg`.
+//! and serves nothing, so the code that starts and stops the operator needs no `cfg`.
 
 use std::sync::Arc;
 
@@ -10,7 +10,9 @@ use crate::{Error, commands::manifests::Crd, handler::Env, registry::Registry};
 pub(crate) struct Webhooks;
 
 impl Webhooks {
-    pub(crate) fn new(_env: &Env, _registry: &Arc<Registry>) -> Result<Self, Error> {
+    pub(crate) fn new(env: &Env, _registry: &Arc<Registry>) -> Result<Self, Error> {
+        // `/readyz/webhooks` succeeds, as it does for any operator that has no webhook.
+        env.cluster.health.webhooks.lock().serving = true;
         Ok(Self)
     }
 
