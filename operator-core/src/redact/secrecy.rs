@@ -56,7 +56,10 @@ impl Secrecy {
     /// Whether the value at the path `keys` is secret, or may contain something secret. If
     /// `spec.auth` is sensitive, that is true of `spec` too.
     pub fn touches(&self, keys: &[impl AsRef<str>]) -> bool {
-        self.covers(keys) || self.paths.iter().any(|path| starts_with(path.keys(), keys))
+        let has_annotations_of_a_secret = matches!(keys, [key] if key.as_ref() == "metadata");
+        self.covers(keys)
+            || (self.is_for_secrets && has_annotations_of_a_secret)
+            || self.paths.iter().any(|path| starts_with(path.keys(), keys))
     }
 
     /// A scrubber that knows the secret values of `object`.
@@ -178,5 +181,17 @@ impl SecretKinds {
             }
         }
         Secrecy::new(resource, [])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_metadata_of_a_secret_may_hold_secret_values_in_its_annotations() {
+        let secrets = Secrecy::new(&ResourceId::new("", "v1", "secrets"), []);
+        assert!(secrets.touches(&["metadata"]) && !secrets.covers(&["metadata"]));
+        assert!(!secrets.touches(&["metadata", "labels"]));
     }
 }
