@@ -161,12 +161,12 @@ impl Correlator {
         note.reason = truncated(&note.reason, REASON_LIMIT);
         let id = fingerprint(&note);
         if !self.series.contains_key(&id) {
+            if self.take_token_for(&note.subject, now).is_err() {
+                return false;
+            }
             if self.series.len() >= CAPACITY {
                 let Some(stalest) = self.stalest_posted_series() else { return false };
                 self.series.remove(&stalest);
-            }
-            if self.take_token_for(&note.subject, now).is_err() {
-                return false;
             }
         }
 
