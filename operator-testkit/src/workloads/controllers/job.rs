@@ -100,7 +100,6 @@ impl<'a> JobWithPods<'a, '_> {
     }
 
     /// How many pods have succeeded. The count never falls below that in the Job's status.
-
     fn succeeded_count(&self) -> usize {
         self.ended_pods(Ending::Succeeded).count().max(count(&self.job["status"]["succeeded"]))
     }
