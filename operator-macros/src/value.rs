@@ -9,10 +9,11 @@ use std::fmt::Display;
 
 use operator_core::syntax::{
     condition,
+    cron::Cron,
     field_selector::FieldSelector,
     option::{OptionSpec, ValueKind},
     path::FieldPath,
-    schedule::{self, Cron, Rate},
+    schedule::{self, Rate},
     selector::{Selector, is_dns_label},
 };
 use proc_macro2::TokenStream;

@@ -4,7 +4,7 @@ use std::{hash::Hash, time::Duration};
 
 use crate::{
     backoff::fraction,
-    syntax::schedule::Cron,
+    syntax::cron::Cron,
     time::{Skew, Time},
 };
 

@@ -8,6 +8,7 @@
 
 pub mod attribute;
 pub mod condition;
+pub mod cron;
 pub mod field_selector;
 mod names;
 pub mod nearest;

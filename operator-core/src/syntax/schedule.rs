@@ -1,8 +1,4 @@
-//! Durations, rates and cron expressions as people write them: `"1h30m"`, `"10/s"` and
-//! `"0 3 * * *"`.
-//!
-//! [`Cron`] exists without the `cron` feature too, so that its users need no `cfg`. It then refuses
-//! every expression with a message that names the feature.
+//! Durations and rates as people write them: `"1h30m"` and `"10/s"`.
 
 use std::{fmt, str::FromStr, time::Duration};
 
@@ -10,7 +6,7 @@ use std::{fmt, str::FromStr, time::Duration};
 /// the period started, so the limit bounds the memory that a rate uses.
 const MOST_STARTS: u32 = 100_000;
 
-/// Why a text is not a duration, a rate or a cron expression.
+/// Why a text is not a duration or a rate.
 #[derive(Debug, thiserror::Error)]
 pub enum ScheduleError {
     /// The text is not a duration.
@@ -25,15 +21,6 @@ pub enum ScheduleError {
          \"100/m\" or \"1/5s\""
     )]
     Rate(String),
-    /// The text is not a cron expression, for the reason in the second field.
-    #[error(
-        "`{0}` is not a usable cron expression ({1}); write five fields, like \"*/15 9-17 * * \
-         MON-FRI\""
-    )]
-    Cron(String, String),
-    /// Cron support is compiled out.
-    #[error("`cron` needs the `cron` feature of operator-runtime")]
-    CronDisabled,
 }
 
 /// Parses `"30s"`, `"1h30m"` and the like.
@@ -80,48 +67,7 @@ impl fmt::Display for Rate {
     }
 }
 
-/// A cron expression, read in UTC.
-#[derive(Clone, Debug)]
-pub struct Cron(#[cfg(feature = "cron")] Box<croner::Cron>);
-
-#[cfg(feature = "cron")]
-impl Cron {
-    /// Parses five fields, or six with seconds first.
-    pub fn parse(text: &str) -> Result<Self, ScheduleError> {
-        let cron = match text.parse::<croner::Cron>() {
-            Ok(parsed) => Self(Box::new(parsed)),
-            Err(error) => return Err(ScheduleError::Cron(text.into(), error.to_string())),
-        };
-        // "0 0 30 2 *" is well formed, but February has no 30th day.
-        if cron.next_after(0).is_none() {
-            return Err(ScheduleError::Cron(text.into(), "it never matches a date".into()));
-        }
-        Ok(cron)
-    }
-
-    /// The first match after the time `millis`. Both times are Unix milliseconds.
-    pub fn next_after(&self, millis: u64) -> Option<u64> {
-        let second = chrono::DateTime::from_timestamp(i64::try_from(millis / 1000).ok()?, 0)?;
-        let inclusive = false;
-        let next = self.0.find_next_occurrence(&second, inclusive).ok()?;
-        u64::try_from(next.timestamp_millis()).ok()
-    }
-}
-
-#[cfg(not(feature = "cron"))]
-impl Cron {
-    /// Always fails: the `cron` feature is off.
-    pub fn parse(_text: &str) -> Result<Self, ScheduleError> {
-        Err(ScheduleError::CronDisabled)
-    }
-
-    /// Never matches: the `cron` feature is off.
-    pub fn next_after(&self, _millis: u64) -> Option<u64> {
-        None
-    }
-}
-
-#[cfg(all(test, feature = "cron"))]
+#[cfg(test)]
 mod tests {
     use super::*;
 
@@ -140,21 +86,6 @@ mod tests {
         for text in ["", "10", "0/s", "-1/s", "1.5/s", "10/", "10/0s", "10/5", "10/s/s", "100001/s"]
         {
             assert_eq!(read(text), None, "{text}");
-        }
-    }
-
-    #[test]
-    fn cron_gives_the_next_match_strictly_after_a_time() {
-        let quarterly = Cron::parse("*/15 * * * *").unwrap();
-        assert_eq!(quarterly.next_after(1), Some(900_000));
-        assert_eq!(quarterly.next_after(900_000), Some(1_800_000));
-        assert_eq!(quarterly.next_after(u64::MAX), None);
-    }
-
-    #[test]
-    fn cron_that_is_malformed_or_never_matches_is_refused() {
-        for text in ["", "* * *", "61 * * * *", "0 0 30 2 *"] {
-            assert!(Cron::parse(text).is_err(), "{text}");
         }
     }
 }

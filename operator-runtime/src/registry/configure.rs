@@ -9,9 +9,7 @@ use operator_core::{
     planner::{Handler, HandlerKind, Period, Timer},
     stored::record::{self, Selectors},
     syntax::{
-        field_selector::FieldSelector,
-        nearest::nearest,
-        schedule::{Cron, Rate},
+        cron::Cron, field_selector::FieldSelector, nearest::nearest, schedule::Rate,
         selector::Selector,
     },
 };

@@ -11,7 +11,7 @@ use std::{any::TypeId, str::FromStr, sync::Arc, time::Duration};
 use operator_core::{
     planner::{Cause, Handler, HandlerIndex, HandlerKind, Limits, Period, Retry, Run, Timer},
     resource::ResourceId,
-    syntax::{path::FieldPath, schedule::Cron},
+    syntax::{cron::Cron, path::FieldPath},
 };
 use tokio_util::sync::CancellationToken;
 
