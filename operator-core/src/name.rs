@@ -11,6 +11,8 @@
 //! | `db.example.com/parent-uid` | The label on a *child*, which is an object that a handler made |
 //! | `db.example.com/parent` | The *mark*: the annotation on a child that describes its parent |
 //! | `db.example.com/member-of` | The label on a pod or a claim of a StatefulSet from `Members` |
+//! | `db.example.com/pod-template` | The annotation on a workload whose restarts are paced |
+//! | `db.example.com/turns` | The annotation on the Lease that has the turns of paced restarts |
 //!
 //! These keys are stored in clusters, so they must never change.
 
@@ -118,6 +120,11 @@ impl OperatorName {
     /// The label's value is the StatefulSet's name.
     pub fn member_label(&self) -> String {
         format!("{}/member-of", self.name)
+    }
+
+    /// The key of a paced workload's annotation that describes its pod template.
+    pub fn pod_template(&self) -> String {
+        self.key("pod-template")
     }
 
     /// The key of a child's annotation that describes its parent.

@@ -3,9 +3,9 @@
 //! In a field set `{}` is a field, and the key `.` stands for a field that also has fields below
 //! it.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use crate::json::patch;
+use crate::json::{self, patch};
 
 /// Whether the set has nothing below this field.
 pub(super) fn is_leaf(set: &Value) -> bool {
@@ -23,6 +23,44 @@ pub(super) fn remove(set: &mut Value, paths: &Value) {
             !is_leaf(below)
         }
     });
+}
+
+/// The part of `value` that the fields in `set` stand for. An apply of that part changes no value.
+pub(crate) fn extract(value: &Value, set: &Value) -> Value {
+    if is_leaf(set) {
+        return value.clone();
+    }
+    match value {
+        Value::Object(members) => {
+            let mut part = Map::new();
+            for (key, member) in members {
+                if let Some(below) = set.get(format!("f:{key}")) {
+                    part.insert(key.clone(), extract(member, below));
+                }
+            }
+            part.into()
+        }
+        Value::Array(items) => items.iter().filter_map(|item| extract_item(item, set)).collect(),
+        scalar => scalar.clone(),
+    }
+}
+
+/// The part of a list's item that the list's field set has. `None` if the set lacks the item.
+fn extract_item(item: &Value, set: &Value) -> Option<Value> {
+    for (name, below) in patch::members(set) {
+        // `v:` is followed by an item of a list of scalars, and `k:` by the keys of an item.
+        if name.strip_prefix("v:").and_then(json::parse).is_some_and(|value| value == *item) {
+            return Some(item.clone());
+        }
+        if let Some(keys) = name.strip_prefix("k:").and_then(json::parse)
+            && patch::members(&keys).all(|(key, value)| item[key] == *value)
+        {
+            let mut part = if is_leaf(below) { json!({}) } else { extract(item, below) };
+            patch::merge(&mut part, &keys);
+            return Some(part);
+        }
+    }
+    None
 }
 
 /// Adds the fields of `more` to `set`.

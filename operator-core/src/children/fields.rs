@@ -108,6 +108,12 @@ pub(super) fn is_rolled_back(child: &LiveChild) -> bool {
         })
 }
 
+/// Whether the next apply takes over the fields that another manager has in the child's pod
+/// template, as after a rollback or a restore. It then removes those of them that it leaves out.
+pub fn takes_over_template(child: &LiveChild, operator: &OperatorName) -> bool {
+    is_rolled_back(child) || child.managers.foreign_writer_of_mark(operator).is_some()
+}
+
 /// The fields of a workload's pod template that an entry holds by an update.
 fn template_of_update(entry: &Value) -> Option<&Value> {
     if entry["apiVersion"] != "apps/v1" || entry["operation"] != "Update" {

@@ -16,7 +16,7 @@ pub mod admitted;
 pub mod bookkeeping;
 mod desired;
 mod drift;
-mod field_set;
+pub(crate) mod field_set;
 pub mod fields;
 mod live;
 mod owner;

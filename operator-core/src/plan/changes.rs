@@ -40,6 +40,7 @@ pub fn without_bookkeeping(mut object: Value, operator: &OperatorName) -> Value 
         if let Some(Value::Object(annotations)) = metadata.get_mut("annotations") {
             annotations.remove(operator.record());
             annotations.remove(operator.mark());
+            annotations.remove(&operator.pod_template());
         }
         if let Some(Value::Object(labels)) = metadata.get_mut("labels") {
             labels.remove(operator.parent_label());

@@ -27,7 +27,7 @@ pub use self::{
     checksums::without_checksums,
     crd::CrdChange,
     misfits::{Misfit, lost_fields, misfits},
-    pods::AffectedPods,
+    pods::{AffectedPods, PacedRestart},
     refusal::{is_for_lack_of, is_plain_answer},
     request::{Target, Treatment, delete_options, with_dry_run},
     successor::successor,

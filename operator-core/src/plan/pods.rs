@@ -15,13 +15,21 @@ pub struct AffectedPods {
     pub outdated: u64,
 }
 
+/// What `plan` learns about a paced workload, beside the dry runs of its writes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PacedRestart {
+    /// The reason that the condition `RestartPending` would have. `None` if nothing would wait.
+    pub waits: Option<&'static str>,
+    /// For `Members`: how many pods would have another template than their set. That includes the
+    /// pods that are outdated already, and leaves out those that a rollback makes current again.
+    pub outdated: Option<u64>,
+}
+
 impl AffectedPods {
     /// Counts the pods that an update from `old` to `new` affects. Only an update of a DaemonSet, a
     /// Deployment or a StatefulSet affects any pod.
     pub fn by_update(id: &ResourceId, old: &Value, new: &Value) -> Self {
-        let has_rollouts = id.group == "apps"
-            && ["daemonsets", "deployments", "statefulsets"].contains(&id.plural.as_str());
-        if !has_rollouts {
+        if !id.is_workload() {
             return Self::default();
         }
         // Pods that are added or removed by the same change do not restart.

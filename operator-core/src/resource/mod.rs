@@ -56,6 +56,13 @@ impl ResourceId {
         self.is_secret() || (self.group.is_empty() && self.plural == "persistentvolumeclaims")
     }
 
+    /// Whether this is the resource of Deployments, StatefulSets or DaemonSets, whose pods restart
+    /// when their pod template changes.
+    pub fn is_workload(&self) -> bool {
+        self.group == "apps"
+            && ["daemonsets", "deployments", "statefulsets"].contains(&self.plural.as_str())
+    }
+
     /// Whether a CRD could define this resource. A CRD's group must contain a dot.
     pub fn could_be_custom(&self) -> bool {
         self.group.contains('.')

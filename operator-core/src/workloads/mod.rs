@@ -3,6 +3,7 @@
 
 pub mod members;
 pub mod names;
+pub mod pacing;
 pub mod pod_override;
 pub mod restart_on;
 mod strategic_merge;

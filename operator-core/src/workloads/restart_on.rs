@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::names::{plain_prefix, short_hash};
 use crate::json::digest::DigestKey;
 
-const KEY_PREFIX: &str = "restart-on.";
+/// What the key of each such annotation begins with.
+pub(super) const KEY_PREFIX: &str = "restart-on.";
 /// An annotation's key without a prefix has at most this many characters.
 const LONGEST_KEY: usize = 63;
 /// The value begins with this for a Secret that has no UID. Such a digest has no salt, so a weak

@@ -30,7 +30,7 @@ use self::{
 use super::body::{ReplyBody, cut_short};
 use crate::{
     failure::{Cause, Failure},
-    plan::{Target, Treatment},
+    plan::{PacedRestart, Target, Treatment},
     redact::{Scrubber, Secrecy, SecretKinds, objects_in},
 };
 
@@ -142,6 +142,12 @@ impl DryRun {
     /// Notes something whose effect `plan` cannot know. Outside `plan`, this does nothing.
     pub fn cannot_predict(what: String) {
         update_object_trace(|trace| trace.add_unpredicted(what));
+    }
+
+    /// Lets `update` add to what is known about the restart of a paced workload. Outside `plan`,
+    /// this does nothing.
+    pub fn note_restart(workload: Target, update: impl FnOnce(&mut PacedRestart)) {
+        update_object_trace(|trace| update(trace.restarts.entry(workload).or_default()));
     }
 
     /// Notes a warning that a real run would post as an Event. Outside `plan`, this does nothing.

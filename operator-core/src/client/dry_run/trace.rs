@@ -13,7 +13,7 @@ use super::exchange::WholeReply;
 use crate::{
     backoff::fingerprint,
     failure::Failure,
-    plan::{Target, is_for_lack_of},
+    plan::{PacedRestart, Target, is_for_lack_of},
     redact::Scrubber,
 };
 
@@ -57,6 +57,8 @@ pub struct Trace {
     pub hides_values: bool,
     /// The objects that a handler wrote differently when it was called again.
     pub varying: Vec<Target>,
+    /// What is known about the restart of each workload whose restarts are paced.
+    pub restarts: BTreeMap<Target, PacedRestart>,
     pub(super) phase: Phase,
     /// The total size of the objects that the handlers have read and that have secret fields.
     secret_bytes: usize,

@@ -98,6 +98,10 @@ impl Roster {
             line.push((self.ordinals.end - 1, Purpose::Leave));
         }
         let mut outdated: Vec<_> = self.outdated().rev().collect();
+        if self.restarts_wait {
+            // A volume grows because somebody has asked for it, so that restart does not wait.
+            outdated.retain(|member| member.needs_restart_to_grow);
+        }
         outdated.sort_by_cached_key(|member| goes_last(&member.name));
         line.extend(outdated.iter().map(|member| (member.ordinal, Purpose::Restart)));
         line

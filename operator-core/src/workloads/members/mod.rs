@@ -64,6 +64,8 @@ pub struct Roster {
     deletes_claims: bool,
     /// The controller has seen the set's present spec, so `updateRevision` is that of its template.
     is_observed: bool,
+    /// The set has no turn, so a member is not restarted for its template.
+    restarts_wait: bool,
 }
 
 struct Member {
@@ -118,10 +120,27 @@ impl Roster {
             is_observed: revision.is_some()
                 && status["observedGeneration"].as_i64() == set.generation()
                 && !set.is_deleting(),
+            restarts_wait: false,
         };
         let first_missing = roster.missing().next();
         roster.first_missing = first_missing;
         roster
+    }
+
+    /// The same members, none of which is to be restarted for its template, since the set has to
+    /// wait for a turn.
+    #[must_use]
+    pub fn without_restarts(self) -> Self {
+        Self { restarts_wait: true, ..self }
+    }
+
+    /// Whether a pod that stays was made from another template than the set's present one.
+    pub fn has_old_template(&self) -> bool {
+        self.is_observed
+            && self.members.iter().any(|it| {
+                (self.ordinals.start..self.first_leaving).contains(&it.ordinal)
+                    && !it.has_present_template
+            })
     }
 
     fn member(&self, ordinal: u64) -> Option<&Member> {
