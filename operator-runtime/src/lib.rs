@@ -63,6 +63,7 @@ pub mod on;
 mod operator;
 mod outcome;
 mod ownership;
+mod pacer;
 mod panic;
 mod plan_mode;
 mod registry;

@@ -225,6 +225,21 @@ impl Operator {
         self
     }
 
+    /// How many workloads may restart at once without anybody having asked for it, as after a new
+    /// release. The default is 3. It counts for all replicas together, and applies to `Members` and
+    /// to [`Children::paced`](crate::extract::Children::paced).
+    pub fn restarts_at_once(mut self, count: usize) -> Self {
+        self.config.restarts_at_once = count;
+        self
+    }
+
+    /// How long such a restart may go without progress. If the workload is not ready then, no
+    /// further restart begins until it is. The default is 10 minutes.
+    pub fn restart_timeout(mut self, timeout: Duration) -> Self {
+        self.config.restart_timeout = timeout;
+        self
+    }
+
     /// The namespace of the operator's Leases and of its webhooks' Service. The default is the
     /// namespace of its pod or of the kubeconfig's context.
     pub fn own_namespace(mut self, namespace: impl Into<String>) -> Self {

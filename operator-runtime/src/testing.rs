@@ -35,6 +35,7 @@ use crate::{
     config::Address,
     extract::Context,
     manager::{Connection, Hooks},
+    pacer,
     registry::Registry,
     store::{self, Presence, QueueState, StoreEntry},
 };
@@ -193,6 +194,12 @@ impl Observer {
                 let unseen = unseen_changes(cluster, resource, &api).await;
                 let doing = format!("list {}", resource.id);
                 pending.extend(unseen.map_err(|failure| Error::request(doing, failure))?);
+            }
+        }
+
+        for cluster in &clusters {
+            if !pacer::has_caught_up(cluster, &api).await {
+                pending.push(PendingWork::new("the turns of paced restarts are changing"));
             }
         }
 

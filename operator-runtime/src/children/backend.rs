@@ -43,6 +43,12 @@ impl Backend {
         let desired = request::parse(&given.json, &given.resource)?;
         match self {
             Self::Cluster(client) => {
+                // A workload with a generated name is new each time, so it restarts nothing.
+                if let Some(applier) = &policy.applier
+                    && desired.meta("name").is_some()
+                {
+                    return applier.apply(client, &given.json, policy).await;
+                }
                 client.note_secrets(&given.json);
                 request::check_workload(&desired, &given.json, &given.resource)?;
                 client.apply(&client.request(desired, &given.kind, policy)?).await

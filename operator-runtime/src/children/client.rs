@@ -39,7 +39,7 @@ pub(super) const TRIES: usize = 8;
 /// The children of one kind, as one call of a handler sees them.
 #[derive(Clone)]
 pub(crate) struct ChildClient {
-    pub(super) context: Context,
+    pub(crate) context: Context,
     pub(crate) cluster: Arc<Cluster>,
     /// The parent, as the handler was called with it.
     pub(crate) scope: ObjectScope,
@@ -105,12 +105,12 @@ impl ChildClient {
     }
 
     /// The children's resource.
-    pub(super) fn kind(&self) -> &Resource {
+    pub(crate) fn kind(&self) -> &Resource {
         &self.cluster.resources[self.resource]
     }
 
     /// The parent's resource.
-    pub(super) fn parents(&self) -> &Resource {
+    pub(crate) fn parents(&self) -> &Resource {
         &self.cluster.resources[self.scope.entry.resource]
     }
 
@@ -155,7 +155,7 @@ impl ChildClient {
         self.kind().related(&name.key()).to_string()
     }
 
-    pub(super) fn path(&self, name: &ObjectName) -> String {
+    pub(crate) fn path(&self, name: &ObjectName) -> String {
         self.kind().id.object_path(name.namespace(), name.name())
     }
 

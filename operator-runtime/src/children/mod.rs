@@ -29,13 +29,16 @@ use kube::Resource;
 use operator_core::{children::Desired, object::Object, resource::ResourceId};
 use serde::Serialize;
 
-pub(crate) use self::client::{ChildClient, is_outage};
 pub use self::report::SyncReport;
 use self::{
     backend::{Backend, Given},
     client::name_of,
     conditional::Precondition,
     memory::InMemory,
+};
+pub(crate) use self::{
+    client::{ChildClient, is_outage},
+    conditional::Applier,
 };
 use crate::{
     Permanent,
@@ -87,15 +90,22 @@ type Predicate = Arc<dyn Fn(&Object) -> bool + Send + Sync>;
 
 /// What `adopting`, `keeping` and `recreating` have allowed.
 #[derive(Clone, Default)]
-struct ChildPolicy {
+pub(crate) struct ChildPolicy {
     adopt: Option<Predicate>,
     keep: bool,
     recreate: bool,
     /// Set by `ChildClient::apply_if_unchanged`.
     precondition: Option<Precondition>,
+    /// Set by `paced`. It applies each desired object in place of the plain `apply`.
+    pub(crate) applier: Option<Arc<dyn Applier>>,
 }
 
 impl ChildPolicy {
+    /// The policy of [`Children::recreating`].
+    pub(crate) fn recreating() -> Self {
+        Self { recreate: true, ..Self::default() }
+    }
+
     /// The error for an object that has a child's name, is nobody's, and is not adopted.
     fn refusal_to_adopt(&self) -> anyhow::Error {
         match self.adopt {
@@ -252,7 +262,7 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         self.with(|policy| policy.recreate = true)
     }
 
-    fn with(&self, change: impl FnOnce(&mut ChildPolicy)) -> Self {
+    pub(crate) fn with(&self, change: impl FnOnce(&mut ChildPolicy)) -> Self {
         let mut changed = self.clone();
         change(&mut changed.policy);
         changed

@@ -6,6 +6,7 @@
 //! import it.
 
 mod lists;
+mod pacing;
 mod recorder;
 mod resource;
 mod scope;
@@ -34,6 +35,7 @@ use crate::{
 };
 
 pub(crate) use self::{
+    pacing::{Pacing, Waiter},
     recorder::EventRecorder,
     resource::Resource,
     spec::{ResourceSpec, View},
@@ -56,6 +58,8 @@ pub(crate) struct Cluster {
     pub(crate) recorder: Arc<EventRecorder>,
     /// The shards whose Lease this replica holds.
     pub(crate) ownership: Ownership,
+    /// The turns of paced restarts, and this replica's workloads that wait for one.
+    pub(crate) pacing: Pacing,
     /// Whether each watch works.
     pub(crate) health: Arc<Health>,
     /// The user name under which the API server knows the operator, once the server has told us.
@@ -82,6 +86,7 @@ impl Cluster {
             queue: Queue::default(),
             recorder: Arc::new(EventRecorder::new(config.events)),
             ownership: Ownership::new(config.election),
+            pacing: Pacing::new(&config, &resources),
             known_as: Default::default(),
             stopping: CancellationToken::new(),
             kopf_noticed: AtomicBool::new(false),
@@ -109,6 +114,11 @@ impl Cluster {
     /// The namespace of the operator's Leases and of its webhooks' Service.
     pub(crate) fn own_namespace(&self) -> &str {
         self.config.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
+    }
+
+    /// Whether any handler has children whose restarts it could pace.
+    pub(crate) fn may_pace(&self) -> bool {
+        self.resources.iter().any(|resource| resource.has_paceable_children())
     }
 
     /// Whether each of `resources` has been listed, or is known not to be installed.

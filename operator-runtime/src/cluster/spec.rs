@@ -120,6 +120,11 @@ impl ResourceSpec {
         !self.parents.is_empty()
     }
 
+    /// Whether some handler makes children of this kind, and could pace their restarts.
+    pub(crate) fn has_paceable_children(&self) -> bool {
+        self.is_child_kind() && self.id.is_workload()
+    }
+
     /// Whether a replica that takes a Lease must list the resource again, to see everything that
     /// the previous holder wrote.
     pub(crate) fn relists_on_takeover(&self) -> bool {

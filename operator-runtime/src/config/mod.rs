@@ -16,6 +16,7 @@ use std::{net::SocketAddr, ops::RangeInclusive, time::Duration};
 
 use operator_core::{
     object::kopf::Kopf, resource::ResourceId, stored::lease::Mode, syntax::selector::is_dns_label,
+    workloads::pacing,
 };
 
 use crate::Error;
@@ -38,6 +39,10 @@ const MOST_SHARDS: u32 = 64;
 /// a longer one would stall a failover.
 const LEASE_DURATIONS: RangeInclusive<Duration> =
     Duration::from_secs(2)..=Duration::from_secs(3600);
+
+/// The highest `restarts_at_once`. It leaves room in the Lease for turns that have halted, and for
+/// those from `rollout release`.
+pub(crate) const MOST_RESTARTS_AT_ONCE: usize = pacing::MOST_TURNS / 2;
 
 /// The highest `concurrency`.
 const MOST_WORKERS: usize = 10_000;
@@ -77,6 +82,8 @@ pub(crate) struct Config {
     /// Whether a local run takes the work from the deployed replicas. Only `--take-over` sets it.
     pub(crate) take_over: bool,
     pub(crate) lease_duration: Duration,
+    pub(crate) restarts_at_once: usize,
+    pub(crate) restart_timeout: Duration,
     /// The operator's own namespace, which has its Leases. `None` for the namespace of the pod or
     /// of the kubeconfig's context.
     pub(crate) own_namespace: Option<String>,
@@ -118,6 +125,8 @@ impl Config {
             election_is_default: true,
             take_over: false,
             lease_duration: Duration::from_secs(15),
+            restarts_at_once: 3,
+            restart_timeout: Duration::from_secs(600),
             own_namespace: None,
             kopf: None,
             adopt_children: false,
@@ -168,6 +177,7 @@ impl Config {
             )));
         }
         self.check_election()?;
+        self.check_restarts()?;
         self.check_install_crds()?;
         if self.default_backoff.is_some_and(|first| first.as_millis() == 0) {
             return Err(Error::setup("the default back-off must be at least 1ms"));
@@ -195,6 +205,20 @@ impl Config {
         Ok(())
     }
 
+    fn check_restarts(&self) -> Result<(), Error> {
+        if !(1..=MOST_RESTARTS_AT_ONCE).contains(&self.restarts_at_once) {
+            return Err(Error::Setup(format!(
+                "--restarts-at-once is {}; it must be from 1 to {MOST_RESTARTS_AT_ONCE}. To let \
+                 nothing restart, run `rollout pause`",
+                self.restarts_at_once
+            )));
+        }
+        if self.restart_timeout < Duration::from_secs(1) {
+            return Err(Error::setup("--restart-timeout must be at least 1s"));
+        }
+        Ok(())
+    }
+
     /// A CRD with several versions needs the address and the CA of the conversion webhook. An
     /// operator that does not manage its webhooks would install the CRD without them.
     fn check_install_crds(&self) -> Result<(), Error> {
@@ -206,6 +230,13 @@ impl Config {
             ));
         }
         Ok(())
+    }
+
+    /// Whether the status of this custom resource has conditions. If the operator does not have the
+    /// resource's CRD, it is taken to.
+    pub(crate) fn may_have_conditions(&self, id: &ResourceId) -> bool {
+        let own_crd = self.crds.iter().find(|crd| crd.id == *id);
+        own_crd.is_none_or(CrdSource::has_conditions_in_status)
     }
 
     /// Whether `Operator::cache` has given this cache selectors.

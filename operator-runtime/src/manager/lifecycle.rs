@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{crds, leftover_webhooks, process, sources, unmarked};
 use crate::{
-    Error, clock, cluster::Cluster, commands::manifests::Crd, election, handler::Env,
+    Error, clock, cluster::Cluster, commands::manifests::Crd, election, handler::Env, pacer,
     registry::Registry, watch, webhook::Webhooks, worker,
 };
 
@@ -169,6 +169,9 @@ impl Manager {
         services.spawn(process::run_probe_handlers(env.clone(), registry.clone()));
         services.spawn(warn_of_likely_mistakes(cluster.clone(), registry.clone()));
         services.spawn(remove_leftover_webhooks(cluster.clone(), registry.clone()));
+        if cluster.may_pace() {
+            services.spawn(pacer::run(cluster.clone()));
+        }
         if self.is_local {
             services.spawn(warn_of_deployed_replicas(cluster.clone()));
         }

@@ -8,7 +8,7 @@
 use std::{collections::HashMap, sync::atomic::AtomicU64};
 
 use k8s_openapi::jiff::Timestamp;
-use operator_core::{json::raw::RawObject, time::Time};
+use operator_core::{json::raw::RawObject, time::Time, workloads::pacing::Wait};
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::{Metric, Registry},
@@ -43,6 +43,9 @@ pub(crate) fn render(cluster: Option<&Cluster>) -> Result<String, std::fmt::Erro
         scrape.add_counters(cluster);
         scrape.add_connection(cluster);
         scrape.add_shards(cluster);
+        if cluster.may_pace() {
+            scrape.add_restarts(cluster);
+        }
         for resource in cluster.resources.iter() {
             scrape.add_resource(resource);
         }
@@ -101,6 +104,27 @@ impl Scrape {
         // Without an election, all objects count as one shard.
         let shards = cluster.ownership.mode.map_or(1, |mode| mode.shards());
         self.gauge("shards", "The shards that there are", &[], shards);
+    }
+
+    /// Adds the series of paced restarts. Each replica counts only the workloads whose parents it
+    /// handles, so the series of all replicas add up.
+    fn add_restarts(&mut self, cluster: &Cluster) {
+        let mut turns = cluster.pacing.known(|known| known.turns.turns.clone());
+        turns.retain(|turn| cluster.ownership.lease_of(&turn.parent.uid).is_some());
+        let halted = turns.iter().filter(|turn| turn.halted).count();
+        self.gauge("restart_turns", "Workloads that hold a turn", &[], turns.len() as u32);
+        self.gauge("rollout_halted", "Workloads that halt the rollout", &[], halted as u32);
+
+        let mut pending = HashMap::from(Wait::REASONS.map(|reason| (reason, 0_u32)));
+        for waiter in cluster.pacing.line.lock().waiters() {
+            if waiter.is_pending && waiter.is_wanted(cluster) {
+                *pending.entry(waiter.wait.reason()).or_default() += 1;
+            }
+        }
+        for (reason, count) in pending {
+            let labels = [("reason", reason)];
+            self.gauge("restarts_pending", "Workloads whose restart waits", &labels, count);
+        }
     }
 
     /// Adds the gauges that count the objects of one resource.

@@ -274,6 +274,7 @@ impl Reflector<'_> {
         if delta.needs_pass && self.resource.is_handled() {
             self.cluster.queue.wake(&delta.entry, priority);
         }
+        self.cluster.pacing.note_change(&delta.entry);
     }
 
     /// Passes a change on to the other objects that depend on the changed object.

@@ -108,6 +108,9 @@ pub(super) async fn attempt(
             outcome.fault = Some(fault);
         }
     }
+    if outcome.fault.is_none() && scope.parent_state.is_some() {
+        patches.extend(cluster.remove_leftover_restart_condition(resource, &scope.object));
+    }
     patches.extend(context.call.take_edits());
     outcome.changes = context.call.changes(patches);
     outcome

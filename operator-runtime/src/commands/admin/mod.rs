@@ -1,5 +1,5 @@
 //! The commands that a person runs against a cluster: `doctor`, `inspect`, `plan`, `retry`,
-//! `check-crds`, `migrate` and `uninstall`.
+//! `rollout`, `check-crds`, `migrate` and `uninstall`.
 //!
 //! Each command is the operator's own binary, so it knows the operator's handlers and CRDs. It logs
 //! in, lists what it needs, and ends. It starts no watch and takes no Lease, so it can run beside a
@@ -17,6 +17,7 @@ pub(crate) mod migrate;
 mod objects;
 pub(crate) mod plan;
 pub(crate) mod retry;
+pub(crate) mod rollout;
 pub(crate) mod table;
 pub(crate) mod uninstall;
 mod webhook_configuration;

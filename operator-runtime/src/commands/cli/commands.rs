@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use clap::{Arg, ArgMatches, ValueEnum, builder::NonEmptyStringValueParser, value_parser};
 
 use super::arguments::{id, option, switch};
+use crate::commands::admin::rollout;
 
 /// The SDK's commands, in the order in which `--help` lists them. clap's `ValueEnum` gives each
 /// variant its name, such as `check-crds`.
@@ -24,6 +25,7 @@ pub(super) enum Subcommand {
     CheckCrds,
     Inspect,
     Retry,
+    Rollout,
     Migrate,
     Uninstall,
 }
@@ -62,6 +64,7 @@ impl Subcommand {
             Self::CheckCrds => "Check that applying this release's CRDs would cost no stored data",
             Self::Inspect => "Say why objects are waiting",
             Self::Retry => "Have parked or failing handlers tried again now",
+            Self::Rollout => "Show, pause or resume the restarts that nobody has asked for",
             Self::Migrate => {
                 "Write every object again in its CRD's storage version, so that older versions \
                  can be dropped"
@@ -124,6 +127,14 @@ impl Subcommand {
             Self::Retry => {
                 vec![target("One object, or all of a kind that need it").required(true), output()]
             }
+            Self::Rollout => vec![
+                Arg::new(id("action"))
+                    .value_name("ACTION")
+                    .value_parser(value_parser!(rollout::Action))
+                    .default_value("status"),
+                target("The object to release, or the object or the kind to show"),
+                output(),
+            ],
             Self::Migrate => vec![
                 target("Only this kind [default: each of the operator's CRDs]").value_name("KIND"),
                 switch("dry-run", "Have the server check each write, and change nothing"),

@@ -90,6 +90,14 @@ pub(super) struct RunFlags {
     #[arg(long, env = "OPERATOR_LEASE_DURATION")]
     #[arg(value_name = "DURATION", value_parser = schedule::duration)]
     lease_duration: Option<Duration>,
+    /// How many paced workloads may restart at once without being asked to [default: 3]
+    #[arg(id = "restarts-at-once", long = "restarts-at-once")]
+    #[arg(env = "OPERATOR_RESTARTS_AT_ONCE", value_name = "N")]
+    restarts_at_once: Option<usize>,
+    /// Halt the rollout if such a restart makes no progress for this long [default: 10m]
+    #[arg(id = "restart-timeout", long = "restart-timeout", env = "OPERATOR_RESTART_TIMEOUT")]
+    #[arg(value_name = "DURATION", value_parser = schedule::duration)]
+    restart_timeout: Option<Duration>,
     /// Where the operator itself lives: its Leases, ServiceAccount and Service [default: the pod's
     /// or the context's; in YAML, "default"]
     #[arg(long, env = "OPERATOR_OWN_NAMESPACE", value_name = "NAMESPACE")]
@@ -287,6 +295,12 @@ impl RunFlags {
         }
         if let Some(duration) = self.grace_period {
             config.grace_period = duration;
+        }
+        if let Some(count) = self.restarts_at_once {
+            config.restarts_at_once = count;
+        }
+        if let Some(timeout) = self.restart_timeout {
+            config.restart_timeout = timeout;
         }
     }
 

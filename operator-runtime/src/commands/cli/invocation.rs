@@ -17,7 +17,8 @@ use super::{
 use crate::{
     Error, Operator,
     commands::admin::{
-        CommandContext, Report, check_crds, doctor, inspect, migrate, plan, retry, uninstall,
+        CommandContext, Report, check_crds, doctor, inspect, migrate, plan, retry, rollout,
+        uninstall,
     },
     config::NamespaceFilter,
 };
@@ -60,6 +61,10 @@ impl<'a> Invocation<'a> {
                 let target =
                     arguments.target().ok_or_else(|| Error::setup("name an object or a kind"))?;
                 retry::run(&self.connect().await?, target).await?
+            }
+            Subcommand::Rollout => {
+                let action = arguments.get("action").copied().unwrap_or(rollout::Action::Status);
+                rollout::run(self.connect().await?, action, arguments.target()).await?
             }
             Subcommand::Migrate => {
                 let dry_run = arguments.is_set("dry-run");

@@ -74,6 +74,13 @@ groups:
           severity: warning
         annotations:
           summary: "One of {{ $labels.resource }} has waited over half an hour for the finalizer of {{ $labels.job }}; run `inspect`."
+      - alert: OperatorRolloutHalted
+        expr: sum by (job) (operator_rollout_halted) > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "A workload of {{ $labels.job }} is not ready after its restart, so the rollout has halted; run `rollout`."
       - alert: OperatorRequestsRefused
         expr: sum by (job, class) (rate(operator_api_requests_total{class=~"unauthenticated|forbidden|throttled"}[10m])) > 0
         for: 20m

@@ -3,9 +3,9 @@
 //! Each is conditional on the state that it was worked out from: an apply on the set's generation, and
 //! a deletion of a pod or a patch of a claim on that object's `resourceVersion`.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result};
 use k8s_openapi::api::{
     apps::v1::StatefulSet,
     core::v1::{PersistentVolumeClaim, Pod},
@@ -15,27 +15,27 @@ use operator_core::{
     failure::Cause,
     object::Object,
     workloads::members::{
-        Choice, Observed, Purpose, Roster,
+        Choice, Observed, Purpose, REVISION_LABEL, Roster,
         desired::{self, Before},
         ordinals, spec_of, volumes,
     },
+    workloads::pacing::template,
 };
 use serde_json::{Value, json};
 
-use super::{Applied, VolumeState};
+use super::{Applied, Restarts, VolumeState};
 use crate::{
-    Permanent, Waiting,
-    children::{ChildClient, is_outage},
+    Permanent,
+    children::{ChildClient, ChildPolicy, is_outage},
     clock,
     extract::Events,
     handler::{Context, Extract},
     object_name::ObjectName,
+    plan_mode,
+    workloads::pacing::{
+        PacedWorkload, RolledBy, TRIES, Window, carried, has_turn_on_server, keeps_changing,
+    },
 };
-
-/// How often the set to apply is worked out anew, because the live set had changed.
-const TRIES: usize = 3;
-/// How soon a handler runs again if the set has changed each time.
-const RETRY: Duration = Duration::from_secs(1);
 
 /// The members of one parent's sets, as one call of a handler sees them.
 pub(super) struct InCluster {
@@ -51,40 +51,51 @@ impl InCluster {
         })
     }
 
-    pub(super) async fn apply(&self, desired: &Value) -> Result<Applied> {
-        let (mut body, set) = self.apply_safe_part(desired).await?;
+    pub(super) async fn apply(&self, desired: &Value, window: Option<&Window>) -> Result<Applied> {
+        let (name, desired) = &self.sets.check_desired(&serde_json::to_vec(desired)?)?;
+        let mut workload = PacedWorkload::new(&self.sets, name, window, RolledBy::Members);
+        let (mut body, set) = self.apply_safe_part(&mut workload, name, desired).await?;
         let mut observed = self.observe(set).await?;
+        let restarts = self.restarts(&mut workload, desired, &observed).await;
+        workload.conclude();
         let (volumes, resized_templates) = self.grow_claims(desired, &observed).await?;
         if !resized_templates.is_empty() {
             let mut resized = body.clone();
             volumes::take_sizes(&mut resized, desired, &resized_templates);
             let Some(set) = self.apply_over(&resized, Some(&observed.set)).await? else {
-                return Err(keeps_changing(observed.set.name()));
+                return Err(keeps_changing(&self.sets, name));
             };
             body = resized;
             observed.set = set;
         }
         let replaced = self.replace_dead_pod(&observed).await?;
-        Ok(Applied { body, observed, volumes, replaced })
+        workload.wait_if_handler_runs_once()?;
+        Ok(Applied { body, observed, volumes, replaced, restarts })
     }
 
     /// Applies all of `desired` that needs no care. Returns what it has applied, and the set.
-    async fn apply_safe_part(&self, desired: &Value) -> Result<(Value, Object)> {
-        let name = self.name_of(desired)?;
-        if let Some(live) = self.sets.remembered(&name)
-            && let Ok(body) = desired::to_apply(desired, &Before::Live(live.value()))
-            && let Some(set) = self.apply_over(&body, Some(&live)).await?
+    async fn apply_safe_part(
+        &self,
+        workload: &mut PacedWorkload<'_>,
+        name: &ObjectName,
+        desired: &Value,
+    ) -> Result<(Value, Object)> {
+        let policy = ChildPolicy::recreating();
+        if let Some(live) = self.sets.remembered(name)
+            && let Ok(body) = desired::to_apply(desired, &Before::Live(live.object.value()))
+            && let Some(applied) = workload.apply(body, Some(&live), &policy).await?
         {
-            return Ok((body, set));
+            return Ok(applied);
         }
         // A set is missing, or cannot be changed, only if the server says so.
-        let cannot_apply = || format!("cannot apply {}", self.sets.describe(&name));
+        let cannot_apply = || format!("cannot apply {}", self.sets.describe(name));
         for _ in 0..TRIES {
-            let live = self.sets.read_unless_foreign(&name).await.with_context(cannot_apply)?;
+            let live =
+                self.sets.read_unless_foreign(name, &policy).await.with_context(cannot_apply)?;
             let body = match &live {
-                Some(live) => desired::to_apply(desired, &Before::Live(live.value())),
+                Some(live) => desired::to_apply(desired, &Before::Live(live.object.value())),
                 None => {
-                    let carried = self.sets.carried_for(&name).unwrap_or_default();
+                    let carried = self.sets.carried_for(name).unwrap_or_default();
                     let pods = self.selected_pods(name.namespace(), &desired["spec"]).await?;
                     desired::to_apply(desired, &Before::Missing { carried: &carried, pods: &pods })
                 }
@@ -92,23 +103,69 @@ impl InCluster {
             let body = body.map_err(|why| {
                 Permanent::new(format!("{}: {why}", cannot_apply())).reason("UnsafeChange")
             })?;
-            if let Some(set) = self.apply_over(&body, live.as_ref()).await? {
-                return Ok((body, set));
+            if let Some(applied) = workload.apply(body, live.as_ref(), &policy).await? {
+                return Ok(applied);
             }
         }
-        Err(keeps_changing(name.name()))
+        Err(keeps_changing(&self.sets, name))
     }
 
-    fn name_of(&self, desired: &Value) -> Result<ObjectName> {
-        let Some(name) = desired["metadata"]["name"].as_str() else {
-            bail!(Permanent::new("the StatefulSet for `Members` needs a metadata.name"));
-        };
-        let namespace = desired["metadata"]["namespace"].as_str().map(str::to_owned);
-        self.sets.locate(ObjectName { namespace, name: name.into() })
-    }
-
+    /// Applies a variant of a body that `apply_safe_part` has applied.
     async fn apply_over(&self, body: &Value, live: Option<&Object>) -> Result<Option<Object>> {
-        self.sets.apply_if_unchanged(body, live, desired::carried(body)).await
+        let carried = carried(body, live, RolledBy::Members, &self.sets.cluster.name);
+        self.sets.apply_if_unchanged(body, live, carried, &ChildPolicy::recreating()).await
+    }
+
+    /// Whether the members with an old template may be restarted. The set may have its template and
+    /// still lack a turn, as when it has given its turn back, so this asks for one if need be.
+    async fn restarts(
+        &self,
+        workload: &mut PacedWorkload<'_>,
+        desired: &Value,
+        observed: &Observed,
+    ) -> Restarts {
+        let wanted = desired["spec"]["replicas"].as_u64();
+        if Roster::new(observed, wanted, clock::wall()).has_old_template() {
+            workload.request_turn_for_outdated_pods(&observed.set).await;
+        }
+        if plan_mode::is_on() {
+            self.count_outdated_for_plan(workload, wanted, observed).await;
+            Restarts::AskedFor
+        } else if workload.is_asked_for() {
+            Restarts::AskedFor
+        } else if workload.has_turn() {
+            Restarts::InTurn
+        } else {
+            Restarts::Wait
+        }
+    }
+
+    /// Under `plan` no controller has seen the set's new template, so the template is compared with
+    /// that of each pod's revision. If a revision cannot be read, its pods count as outdated.
+    async fn count_outdated_for_plan(
+        &self,
+        workload: &PacedWorkload<'_>,
+        wanted: Option<u64>,
+        Observed { set, pods, .. }: &Observed,
+    ) {
+        let mut pods_by_revision = BTreeMap::new();
+        let staying = wanted.map_or(usize::MAX, |count| count as usize);
+        for pod in pods.iter().take(staying) {
+            let revision = pod.label(REVISION_LABEL).unwrap_or_default();
+            *pods_by_revision.entry(revision).or_insert(0) += 1;
+        }
+        let mut outdated = 0;
+        for (revision, pods) in pods_by_revision {
+            let spec = workload.spec_in_revision(revision, &spec_of(set)["selector"]).await;
+            let spec = spec.ok().flatten();
+            if !template::is_same(&json!({"spec": spec}), set.value()) {
+                outdated += pods;
+            }
+        }
+        // Without pods, as in a cluster with no controllers, the plan goes by `replicas`.
+        if !pods.is_empty() {
+            workload.note_for_plan(|restart| restart.outdated = Some(outdated));
+        }
     }
 
     /// Also returns the claim templates whose claims all ask for the desired size now.
@@ -184,13 +241,13 @@ impl InCluster {
         Ok(Some(choice))
     }
 
-    /// `fresh` comes from the server and allows `choice`, and `body` is what was last applied. Returns
+    /// `fresh` comes from the server and allows `choice`, and `applied` is from the last `apply`. Returns
     /// `false` if something has changed since, so that nothing was stopped.
     pub(super) async fn stop(
         &self,
         choice: &Choice,
         fresh: &Observed,
-        body: &Value,
+        applied: &Applied,
     ) -> Result<bool> {
         // The change may have been taken back while the handler drained the member.
         if self.sets.has_parent_spec_changed().await? {
@@ -198,6 +255,12 @@ impl InCluster {
         }
         let name = &choice.name;
         if choice.purpose == Purpose::Restart {
+            // The turn may have timed out while the handler drained the member.
+            if applied.restarts == Restarts::InTurn
+                && !has_turn_on_server(&self.sets, &fresh.set).await
+            {
+                return Ok(false);
+            }
             if !self.delete_pod(choice, fresh).await? {
                 return Ok(false);
             }
@@ -209,7 +272,7 @@ impl InCluster {
             return Ok(true);
         }
         let ordinals = ordinals(spec_of(&fresh.set));
-        let mut smaller = body.clone();
+        let mut smaller = applied.body.clone();
         smaller["spec"]["replicas"] = (ordinals.end - ordinals.start).saturating_sub(1).into();
         if self.apply_over(&smaller, Some(&fresh.set)).await?.is_none() {
             return Ok(false);
@@ -243,8 +306,4 @@ impl InCluster {
             *slot.lock() = note;
         }
     }
-}
-
-fn keeps_changing(set: &str) -> anyhow::Error {
-    Waiting::new(format!("StatefulSet {set} has changed meanwhile")).after(RETRY).into()
 }

@@ -12,12 +12,12 @@ use operator_core::{
         desired::{self, Before},
         ordinal_of, ordinals, pod_name, spec_of, volumes,
     },
-    workloads::names::LONGEST_STATEFUL_SET_NAME,
+    workloads::{names::LONGEST_STATEFUL_SET_NAME, pacing::template},
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::{Applied, VolumeState, decode};
+use super::{Applied, Restarts, VolumeState, decode};
 use crate::{Permanent, clock};
 
 #[derive(Clone, Default)]
@@ -28,6 +28,8 @@ struct State {
     /// By the set's name.
     sets: BTreeMap<String, Observed>,
     stopped: Vec<String>,
+    /// A set keeps its pod template, as it does while it waits for a turn.
+    has_no_turn: bool,
 }
 
 impl InMemory {
@@ -45,6 +47,10 @@ impl InMemory {
         self.0.lock().stopped.clone()
     }
 
+    pub(super) fn deny_turns(&self) {
+        self.0.lock().has_no_turn = true;
+    }
+
     pub(super) fn apply(&self, desired: &Value) -> Result<Applied> {
         let name = desired["metadata"]["name"].as_str().unwrap_or_default();
         let earlier = self.observe(name);
@@ -60,7 +66,11 @@ impl InMemory {
         }
         let mut body = desired::to_apply(desired, &before).map_err(refuse)?;
         let mut volumes = VolumeState::default();
+        let has_no_turn = self.0.lock().has_no_turn;
         if let Some(earlier) = &earlier {
+            if has_no_turn {
+                template::replace(&mut body, spec_of(&earlier.set));
+            }
             let resizing = volumes::plan(desired, earlier);
             volumes::take_sizes(&mut body, desired, &resizing.templates);
             volumes.cannot_shrink = resizing.refusal;
@@ -75,7 +85,8 @@ impl InMemory {
         if let Some(choice) = &replaced {
             self.stop(name, choice);
         }
-        Ok(Applied { body, observed, volumes, replaced })
+        let restarts = if has_no_turn { Restarts::Wait } else { Restarts::AskedFor };
+        Ok(Applied { body, observed, volumes, replaced, restarts })
     }
 
     pub(super) fn stop(&self, set_name: &str, choice: &Choice) {

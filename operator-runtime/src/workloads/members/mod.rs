@@ -24,6 +24,7 @@ use serde_json::Value;
 
 pub use self::set::{Member, MemberSet};
 use self::{cluster::InCluster, memory::InMemory};
+use super::Window;
 use crate::{
     extract::{Children, Events},
     handler::{Context, Extract, Needs},
@@ -54,7 +55,10 @@ use crate::{
 ///
 /// For a unit test, `Members::default()` has no set yet, and [`Members::running`] has one.
 #[derive(Clone)]
-pub struct Members(Backend);
+pub struct Members {
+    backend: Backend,
+    window: Option<Window>,
+}
 
 #[derive(Clone)]
 enum Backend {
@@ -71,6 +75,18 @@ struct Applied {
     volumes: VolumeState,
     /// The dead pod that `apply` has deleted.
     replaced: Option<Choice>,
+    restarts: Restarts,
+}
+
+/// Whether the members that have an old template may be restarted.
+#[derive(Clone, Copy, PartialEq)]
+enum Restarts {
+    /// They may, since somebody has asked for it.
+    AskedFor,
+    /// They may for as long as the set holds its turn.
+    InTurn,
+    /// They may not, since the set has no turn.
+    Wait,
 }
 
 /// Why the volumes are not as the handler wants them.
@@ -85,6 +101,13 @@ struct VolumeState {
 }
 
 impl Members {
+    /// The same members, whose restarts begin only inside `window` unless somebody asks for them.
+    /// With `None` they may begin at any time.
+    #[must_use]
+    pub fn within(&self, window: Option<&Window>) -> Self {
+        Self { backend: self.backend.clone(), window: window.cloned() }
+    }
+
     /// Applies the set, with the strategy `OnDelete`.
     ///
     /// More replicas come at once, and fewer are reached through [`Member::stop`]. A larger request
@@ -92,16 +115,21 @@ impl Members {
     /// runs, is replaced. A new set gets `podManagementPolicy: Parallel` unless `desired` names a
     /// policy, and an existing set keeps its own.
     ///
+    /// A new pod template is applied at once if it comes with an edit of the parent. Any other, such
+    /// as one from a new release, waits for a turn, as under [`Children::paced`].
+    ///
     /// # Errors
     /// As `Children::apply`. [`Permanent`](crate::Permanent), with nothing changed, if the selector,
     /// the names of the claim templates, `serviceName` or `ordinals` would change.
     pub async fn apply(&self, desired: StatefulSet) -> Result<MemberSet> {
         let desired = serde_json::to_value(desired)?;
-        let applied = match &self.0 {
-            Backend::Cluster(cluster) => Box::pin(cluster.apply(&desired)).await?,
+        let applied = match &self.backend {
+            Backend::Cluster(cluster) => {
+                Box::pin(cluster.apply(&desired, self.window.as_ref())).await?
+            }
             Backend::Memory(memory) => memory.apply(&desired)?,
         };
-        MemberSet::new(self.0.clone(), applied, desired["spec"]["replicas"].as_u64())
+        MemberSet::new(self.backend.clone(), applied, desired["spec"]["replicas"].as_u64())
     }
 
     /// The pods of this parent's set of that name, by ordinal. It is for a second reconciler, such as
@@ -110,7 +138,7 @@ impl Members {
     /// # Errors
     /// [`Waiting`](crate::Waiting) while there is no such set, as in the moment of its replacement.
     pub async fn pods(&self, name: impl AsRef<str>) -> Result<Vec<Pod>> {
-        let observed = match &self.0 {
+        let observed = match &self.backend {
             Backend::Cluster(cluster) => Box::pin(cluster.observe_named(name.as_ref())).await?,
             Backend::Memory(memory) => memory.observe(name.as_ref()),
         };
@@ -126,7 +154,7 @@ impl Members {
     /// # Panics
     /// If the set has no spec.
     pub fn running(set: StatefulSet) -> Self {
-        Self(Backend::Memory(InMemory::running(&serde_json::json!(set))))
+        Self { backend: Backend::Memory(InMemory::running(&serde_json::json!(set))), window: None }
     }
 
     /// For a unit test: changes the pod of this name, as to give it an IP address or make it unready.
@@ -135,8 +163,17 @@ impl Members {
     /// If there is no such pod.
     #[must_use]
     pub fn with_pod(self, name: &str, change: impl FnOnce(&mut Pod)) -> Self {
-        if let Backend::Memory(memory) = &self.0 {
+        if let Backend::Memory(memory) = &self.backend {
             memory.change_pod(name, change);
+        }
+        self
+    }
+
+    /// For a unit test: a new pod template has to wait for a turn, so `apply` keeps the old one.
+    #[must_use]
+    pub fn with_no_turn(self) -> Self {
+        if let Backend::Memory(memory) = &self.backend {
+            memory.deny_turns();
         }
         self
     }
@@ -144,7 +181,7 @@ impl Members {
     /// For a unit test: the names of the members that have been stopped, in order. A restarted member
     /// is back at once, ready and current.
     pub fn stopped(&self) -> Vec<String> {
-        match &self.0 {
+        match &self.backend {
             Backend::Memory(memory) => memory.stopped(),
             Backend::Cluster(_) => Vec::new(),
         }
@@ -153,7 +190,7 @@ impl Members {
 
 impl Default for Members {
     fn default() -> Self {
-        Self(Backend::Memory(InMemory::default()))
+        Self { backend: Backend::Memory(InMemory::default()), window: None }
     }
 }
 
@@ -168,7 +205,7 @@ impl Extract for Members {
     }
 
     fn extract(context: &Context) -> Result<Self> {
-        Ok(Self(Backend::Cluster(Arc::new(InCluster::new(context)?))))
+        Ok(Self { backend: Backend::Cluster(Arc::new(InCluster::new(context)?)), window: None })
     }
 }
 

@@ -32,7 +32,7 @@ impl InCluster {
     /// `None` if this parent has no set of that name.
     pub(super) async fn observe_named(&self, name: &str) -> Result<Option<Observed>> {
         match self.sets.remembered(&self.sets.locate(ObjectName::new(name))?) {
-            Some(set) => self.observe(set).await.map(Some),
+            Some(set) => self.observe(set.object).await.map(Some),
             None => Ok(None),
         }
     }

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use operator_core::workloads::members::{Choice, Observed, Purpose, Roster};
 use parking_lot::Mutex;
 
-use super::{Applied, Backend, decode};
+use super::{Applied, Backend, Restarts, decode};
 use crate::{Permanent, Waiting, clock, plan_mode};
 
 /// How soon a claim that the server has refused to grow is tried again. Nothing that the handler
@@ -53,10 +53,14 @@ pub struct Member {
 impl MemberSet {
     pub(super) fn new(backend: Backend, mut applied: Applied, wanted: Option<u64>) -> Result<Self> {
         let progress = applied.replaced.take().map_or(Progress::Nothing, Progress::Stopped);
+        let mut roster = Roster::new(&applied.observed, wanted, clock::wall());
+        if applied.restarts == Restarts::Wait {
+            roster = roster.without_restarts();
+        }
         Ok(Self(Arc::new(Shared {
             backend,
             wanted,
-            roster: Roster::new(&applied.observed, wanted, clock::wall()),
+            roster,
             stateful_set: decode(&applied.observed.set)?,
             pods: applied.observed.pods.iter().map(decode).collect::<Result<_>>()?,
             applied,
@@ -213,7 +217,7 @@ impl Member {
         let has_stopped = match (fresh, &set.backend) {
             (None, _) => false,
             (Some(fresh), Backend::Cluster(cluster)) => {
-                Box::pin(cluster.stop(&choice, &fresh, &set.applied.body)).await?
+                Box::pin(cluster.stop(&choice, &fresh, &set.applied)).await?
             }
             (Some(_), Backend::Memory(memory)) => {
                 memory.stop(&set.stateful_set.name_any(), &choice);

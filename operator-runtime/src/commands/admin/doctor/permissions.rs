@@ -36,9 +36,11 @@ pub(super) async fn check_all(
 
     let reviews = stream::iter(&permissions.needed).map(async |(permission, purpose)| {
         let resource = (permission.group.clone(), permission.resource.clone());
+        let is_dispensable = permissions.dispensable.contains(&resource)
+            || permissions.maybe_unused.contains(permission);
         match is_allowed(&context.api, options.user, permission).await {
             Ok(true) => Check::passed(permission, format!("for {purpose}")),
-            Ok(false) if permissions.dispensable.contains(&resource) => {
+            Ok(false) if is_dispensable => {
                 let detail = format!(
                     "{user} may not; the operator works without it, and would use it for {purpose}"
                 );

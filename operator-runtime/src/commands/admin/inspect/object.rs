@@ -103,6 +103,7 @@ pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -
     };
     inspected.add_symptoms(symptoms::deletion(&object, clock::now()));
     inspected.add_symptoms(symptoms::false_conditions(rules, &object, &inspected.handlers));
+    inspected.add_symptoms(symptoms::pending_restart(&object));
     inspected.add_symptoms(symptoms::warnings(&object, events, &inspected.handlers));
     // If the object is at rest, a later write has succeeded and the rejection no longer matters.
     if !inspected.is_at_rest()

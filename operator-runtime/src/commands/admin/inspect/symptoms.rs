@@ -12,6 +12,7 @@ use operator_core::{
     planner::{Reason, Rules, State},
     status::conditions,
     time::{Time, rounded},
+    workloads::pacing,
 };
 
 use super::{events::Event, handler::InspectedHandler};
@@ -73,6 +74,15 @@ pub(super) fn false_conditions(
         });
     }
     symptoms
+}
+
+/// A symptom if a paced restart of one of the object's workloads waits, or if its window is invalid.
+pub(super) fn pending_restart(object: &Object) -> Option<Symptom> {
+    let condition = conditions::find(object.part("status"), pacing::CONDITION)?;
+    let reason = condition["reason"].as_str()?;
+    let message = condition["message"].as_str()?;
+    let is_trouble = reason == pacing::Wait::InvalidWindow(String::new()).reason();
+    Some(Symptom { note: Some(format!("{} ({reason}): {message}", pacing::CONDITION)), is_trouble })
 }
 
 /// Whether a condition is `False` only because a handler is waiting, and not because a handler has

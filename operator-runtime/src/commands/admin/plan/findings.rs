@@ -44,6 +44,9 @@ pub(super) struct Change {
     pub(super) restarts_pods: bool,
     /// The pod template changes, but some pods keep running with the old template.
     pub(super) outdates_pods: bool,
+    /// The reason for which the restart would wait, as the condition `RestartPending` has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) waits: Option<&'static str>,
     /// The pods that this change adds to the summary.
     #[serde(skip)]
     pub(super) pods: AffectedPods,
@@ -60,6 +63,7 @@ impl Change {
             resource,
             restarts_pods: false,
             outdates_pods: false,
+            waits: None,
             pods: AffectedPods::default(),
             fields: Vec::new(),
             more_fields: 0,
@@ -119,6 +123,8 @@ pub(super) struct Summary {
     /// How many of `pod_restarts` only become outdated: their template changes, but their
     /// controller does not replace them, as with the update strategy `OnDelete`.
     pub(super) outdated_pods: u64,
+    /// How many of `pod_restarts` are paced, and so wait before they restart.
+    pub(super) waiting_pods: u64,
 }
 
 #[derive(Default, Serialize)]
@@ -264,6 +270,10 @@ impl Summary {
         let AffectedPods { restarted, outdated } = change.pods;
         self.pod_restarts = self.pod_restarts.saturating_add(restarted).saturating_add(outdated);
         self.outdated_pods = self.outdated_pods.saturating_add(outdated);
+        if change.waits.is_some() {
+            self.waiting_pods =
+                self.waiting_pods.saturating_add(restarted).saturating_add(outdated);
+        }
     }
 }
 
@@ -314,6 +324,7 @@ fn fingerprint_of(change: &Change, subject: &Subject<'_>) -> u64 {
         &change.resource,
         change.restarts_pods,
         change.outdates_pods,
+        change.waits,
         fields,
     ))
 }

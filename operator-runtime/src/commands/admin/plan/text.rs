@@ -64,6 +64,13 @@ impl Page {
             );
             self.line(PLAIN, &line);
         }
+        if summary.waiting_pods > 0 {
+            let restarts = count(summary.waiting_pods, "restart");
+            self.line(
+                PLAIN,
+                &format!("{restarts} would wait for a turn; follow them with `rollout`."),
+            );
+        }
     }
 
     fn handlers(&mut self, findings: &Findings) {
@@ -111,7 +118,9 @@ impl Page {
             (false, true) => " OUTDATES PODS",
             (false, false) => "",
         };
-        self.heading(&format!("{verb} {resource}{}{warning}", examples(group)));
+        let waits = group.finding.waits.map(|reason| format!(", paced: {reason}"));
+        let waits = waits.unwrap_or_default();
+        self.heading(&format!("{verb} {resource}{}{warning}{waits}", examples(group)));
         for field in fields {
             if let Some(old) = &field.old {
                 self.line(RED, &format!("  - {}: {old}", field.path));

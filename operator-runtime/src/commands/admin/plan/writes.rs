@@ -14,7 +14,10 @@ use operator_core::{
     client::{DryWrite, Effect, Trace},
     failure::Cause,
     object::Object,
-    plan::{AffectedPods, Target, bookkeeping_changes, changes, set_changes, without_bookkeeping},
+    plan::{
+        AffectedPods, PacedRestart, Target, bookkeeping_changes, changes, set_changes,
+        without_bookkeeping,
+    },
     redact::{HIDDEN, Scrubber, Secrecy, one_line},
     resource::ResourceId,
     stored::mark::Mark,
@@ -59,7 +62,7 @@ impl<'a> Differ<'a> {
         self.learn_secrets(&mut trace);
         let unpredicted = self.unpredicted(&trace);
         let problems = self.problems(&trace, failures);
-        for (mut target, change) in self.changes_by_target(trace.writes) {
+        for (mut target, change) in self.changes_by_target(trace.writes, trace.restarts) {
             // The handler chose the name of a new object, perhaps from a secret value.
             if change.action == Action::Create {
                 target.name = target.name.map(|name| self.scrub(&name));
@@ -215,7 +218,11 @@ impl<'a> Differ<'a> {
 
     /// The last change to each named object, sorted by target. Then come the writes that name no
     /// object, such as a create with `generateName`, in the order in which they were made.
-    fn changes_by_target(&self, writes: Vec<DryWrite>) -> Vec<(Target, Change)> {
+    fn changes_by_target(
+        &self,
+        writes: Vec<DryWrite>,
+        restarts: BTreeMap<Target, PacedRestart>,
+    ) -> Vec<(Target, Change)> {
         let mut named = BTreeMap::new();
         let mut unnamed = Vec::new();
         for DryWrite { target, effect } in writes {
@@ -227,6 +234,9 @@ impl<'a> Differ<'a> {
             } else {
                 unnamed.push((target, change));
             }
+        }
+        for (workload, restart) in restarts {
+            add_paced_restart(&mut named, workload, restart);
         }
         count_each_pod_once(&mut named);
         named.into_iter().chain(unnamed).collect()
@@ -318,6 +328,27 @@ impl<'a> Differ<'a> {
         };
         Change { fields, ..Change::new(Action::Replace, id.to_string()) }.affecting(pods)
     }
+}
+
+/// Says in the change of a paced workload whether its restart would wait. The set of `Members` gets
+/// a change even if nothing is written to it, if it has pods that are outdated already.
+fn add_paced_restart(
+    changes: &mut BTreeMap<Target, Change>,
+    workload: Target,
+    restart: PacedRestart,
+) {
+    let mut change = match changes.remove(&workload) {
+        Some(change) => change,
+        None if restart.outdated > Some(0) => Change::new(Action::Change, workload.resource()),
+        None => return,
+    };
+    if let Some(outdated) = restart.outdated {
+        change = change.affecting(AffectedPods { restarted: 0, outdated });
+    }
+    if change.restarts_pods || change.outdates_pods {
+        change.waits = restart.waits;
+    }
+    changes.insert(workload, change);
 }
 
 fn deletion(id: &ResourceId) -> Change {

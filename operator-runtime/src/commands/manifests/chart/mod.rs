@@ -56,6 +56,13 @@ pub(crate) fn files(
     config.own_namespace = Some(RELEASE_NAMESPACE.into());
     replace_flag(&mut rollout, "--own-namespace", RELEASE_NAMESPACE);
 
+    if registry.specs().any(|spec| spec.has_paceable_children()) {
+        for (flag, _) in values::RESTART_FLAGS {
+            // The template gives the flag the chart's value, whose default is what `chart` was given.
+            replace_flag(&mut rollout, flag, values::FROM_VALUE);
+        }
+    }
+
     let scope = scope(&config, &rollout);
     let user_chooses_namespaces = matches!(scope, Scope::Value { .. });
     if user_chooses_namespaces {
@@ -81,7 +88,7 @@ pub(crate) fn files(
 
     let mut files = templates(&for_all, &for_listed)?;
     files.insert("Chart.yaml".into(), chart_yaml(registry, version)?);
-    files.extend(values::files(&config, given_rollout, &scope)?);
+    files.extend(values::files(&config, registry, given_rollout, &scope)?);
     let mut warnings = for_listed.warnings;
     warnings.extend(size::warning(&files, &for_all, descriptions)?);
     Ok((files, warnings))
@@ -91,7 +98,7 @@ pub(crate) fn files(
 /// placeholders. That text would be replaced with a Helm action too.
 fn check_no_reserved_words(installation: &Installation) -> Result<(), Error> {
     let text: String = installation.objects().map(Value::to_string).collect();
-    for word in [RELEASE_NAMESPACE, WATCHED_NAMESPACE, SLOT_PREFIX] {
+    for word in [RELEASE_NAMESPACE, WATCHED_NAMESPACE, SLOT_PREFIX, values::FROM_VALUE] {
         if text.contains(word) {
             return Err(Error::Setup(format!(
                 "a description, a name or a flag has {word:?}, which `chart` reserves; reword it"

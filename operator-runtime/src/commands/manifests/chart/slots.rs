@@ -7,7 +7,10 @@
 
 use serde_json::Value;
 
-use super::template::{RELEASE_NAMESPACE, Slot, Template, WATCHED_NAMESPACE, for_each_watched};
+use super::{
+    template::{RELEASE_NAMESPACE, Slot, Template, WATCHED_NAMESPACE, for_each_watched},
+    values::{FROM_VALUE, RESTART_FLAGS},
+};
 use crate::{
     Error,
     commands::manifests::manifest::{CRD_KIND, Manifest},
@@ -119,9 +122,21 @@ fn add_pod_slots(pod: &mut Value, template: &mut Template) {
     container["image"] = template.placeholder(Slot::Inline(IMAGE.into()));
     container["imagePullPolicy"] = template.placeholder(Slot::With(".Values.image.pullPolicy"));
     container["resources"] = template.placeholder(Slot::With(".Values.resources"));
+    add_flag_slots(&mut container["args"], template);
     extend_list(&mut container["args"], ".Values.extraArgs", template);
     extend_list(&mut container["env"], ".Values.extraEnv", template);
     extend_list(&mut container["volumeMounts"], ".Values.extraVolumeMounts", template);
+}
+
+/// Has the flags of paced restarts take their values from the chart, if the container has them.
+fn add_flag_slots(arguments: &mut Value, template: &mut Template) {
+    for argument in arguments.as_array_mut().into_iter().flatten() {
+        for (name, value) in RESTART_FLAGS {
+            if *argument == format!("{name}={FROM_VALUE}") {
+                *argument = template.placeholder(Slot::Flag { name, value });
+            }
+        }
+    }
 }
 
 /// Appends the items of a chart's value to a list. If the object has no such list of its own, the

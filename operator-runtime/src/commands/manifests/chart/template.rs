@@ -39,6 +39,9 @@ pub(super) enum Slot {
     Each(&'static str),
     /// A list item with this text, which is repeated for each watched namespace.
     EachWatched(String),
+    /// A container's argument that gives the flag `name` this value of the chart. The argument is
+    /// left out if the value is empty.
+    Flag { name: &'static str, value: &'static str },
 }
 
 /// The slots of one object.
@@ -107,6 +110,10 @@ impl Template {
             Slot::With(value) => block(&["{{- with ", value, " }}"].concat(), start, CURRENT_VALUE),
             Slot::Each(list) => block(&["{{- range ", list, " }}"].concat(), start, CURRENT_VALUE),
             Slot::EachWatched(text) => block(RANGE_OVER_WATCHED, start, text),
+            Slot::Flag { name, value } => {
+                let argument = ["{{ print \"", name, "=\" . | toJson }}"].concat();
+                block(&["{{- with .Values.", value, " }}"].concat(), start, &argument)
+            }
         }
     }
 

@@ -9,8 +9,15 @@ use serde_json::{Value, json};
 use crate::{
     Error,
     commands::manifests::{Files, Rollout, deployment},
-    config::Config,
+    config::{Config, MOST_RESTARTS_AT_ONCE},
+    registry::Registry,
 };
+
+/// The flags of paced restarts, each with the value of the chart that sets it.
+pub(super) const RESTART_FLAGS: [(&str, &str); 2] =
+    [("--restarts-at-once", "restartsAtOnce"), ("--restart-timeout", "restartTimeout")];
+/// What such a flag is given in the generated Deployment, so that `slots.rs` finds it there.
+pub(super) const FROM_VALUE: &str = "from-the-charts-value";
 
 /// Who chooses the namespaces that the operator watches.
 pub(super) enum Scope {
@@ -31,9 +38,17 @@ struct ChartValue {
 }
 
 /// The two files. The defaults install the same objects as `manifests` prints for these flags.
-pub(super) fn files(config: &Config, rollout: &Rollout, scope: &Scope) -> Result<Files, Error> {
+pub(super) fn files(
+    config: &Config,
+    registry: &Registry,
+    rollout: &Rollout,
+    scope: &Scope,
+) -> Result<Files, Error> {
     let mut values = deployment_values(config, rollout, scope);
     values.extend(pod_values(deployment::health_port(config)?));
+    if registry.specs().any(|spec| spec.has_paceable_children()) {
+        values.extend(restart_values(rollout));
+    }
     values.extend(extra_values());
     values.extend(switches(rollout));
     Ok(Files::from([
@@ -103,6 +118,33 @@ fn deployment_values(config: &Config, rollout: &Rollout, scope: &Scope) -> Vec<C
                       demands.",
             default: json!(rollout.run_as_user()),
             schema: json!({"type": ["integer", "null"], "minimum": 1}),
+        },
+    ]
+}
+
+/// The values of [`RESTART_FLAGS`]. They are null unless the command `chart` was given the flag.
+fn restart_values(rollout: &Rollout) -> [ChartValue; 2] {
+    let [(count_flag, count_name), (timeout_flag, timeout_name)] = RESTART_FLAGS;
+    let given = |flag: &str| {
+        let prefix = format!("{flag}=");
+        rollout.arguments.iter().find_map(|argument| argument.strip_prefix(&prefix))
+    };
+    [
+        ChartValue {
+            name: count_name,
+            comment: "How many workloads may restart at once unasked. null is the operator's default.",
+            default: json!(given(count_flag).and_then(|count| count.parse::<usize>().ok())),
+            schema: json!({
+                "type": ["integer", "null"],
+                "minimum": 1,
+                "maximum": MOST_RESTARTS_AT_ONCE,
+            }),
+        },
+        ChartValue {
+            name: timeout_name,
+            comment: "How long such a restart may stall before it halts the rollout, like \"10m\".",
+            default: json!(given(timeout_flag)),
+            schema: json!({"type": ["string", "null"], "pattern": "^([0-9]+ ?[a-z]+ ?)+$"}),
         },
     ]
 }

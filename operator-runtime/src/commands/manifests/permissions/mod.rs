@@ -19,6 +19,7 @@ use operator_core::{
     planner::HandlerKind,
     resource::{ResourceId, Served, rbac::Permission},
     stored::lease::Mode,
+    workloads::pacing::Turns,
 };
 
 use self::{
@@ -27,8 +28,8 @@ use self::{
 };
 use crate::{
     Error, EventPolicy,
-    cluster::ResourceSpec,
-    config::{Config, CrdSource, Namespaces},
+    cluster::{ResourceSpec, View},
+    config::{Config, Namespaces},
     extract::Needs,
     handler::ObjectExtractor,
     registry::{Function, Functions, Registry, rbac::GRANTS},
@@ -63,6 +64,7 @@ pub(crate) fn needed(
     collector.grant_for_subresource_parents();
     collector.grant_for_events();
     collector.grant_for_leases(own_namespace);
+    collector.grant_for_paced_restarts(own_namespace);
     collector.grant_for_installing_crds();
 
     let mut permissions = collector.permissions;
@@ -298,12 +300,45 @@ impl Collector<'_> {
     /// able to write its record, where it lists the types of the returned conditions. With that
     /// list it can remove a condition that the handler no longer returns, even after a restart.
     fn may_return_conditions(&self, spec: &ResourceSpec, handlers: &[Function]) -> bool {
-        let own_crd = self.config.crds.iter().find(|crd| crd.id == spec.id);
         spec.rules.is_custom
             && handlers
                 .iter()
                 .any(|function| function.registration.returns_a_value && function.owns_its_result())
-            && own_crd.is_none_or(CrdSource::has_conditions_in_status)
+            && self.config.may_have_conditions(&spec.id)
+    }
+
+    /// `paced()` is a call inside a handler, which cannot be seen from here. So any operator whose
+    /// children are workloads gets these permissions, and only one with `Members` is known to need
+    /// them.
+    fn grant_for_paced_restarts(&mut self, own_namespace: &str) {
+        let why = "paced restarts";
+        let needed_anyway: Vec<_> = self.permissions.needed.keys().cloned().collect();
+        let name = Turns::lease_name(&self.registry.name);
+        let leases = Target::all("coordination.k8s.io", "leases").in_namespace(own_namespace);
+        for workloads in self.registry.specs().filter(|spec| spec.has_paceable_children()) {
+            self.permissions.add(leases, &["create"], why);
+            self.permissions.add(leases.named(&name), &["get", "watch", "patch"], why);
+            if workloads.id.plural == "statefulsets" {
+                self.grant(Target::all("apps", "controllerrevisions"), &["get"], why);
+            }
+            let parents = self.registry.specs().filter(|spec| workloads.parents.contains(&spec.id));
+            for parent in parents.filter(|spec| spec.is_handled()) {
+                self.grant_for_restart_condition(parent);
+            }
+        }
+        if !self.registry.specs().any(|spec| spec.view == View::Members) {
+            let added = self.permissions.needed.keys().filter(|it| !needed_anyway.contains(it));
+            self.permissions.maybe_unused.extend(added.cloned());
+        }
+    }
+
+    fn grant_for_restart_condition(&mut self, parent: &ResourceSpec) {
+        let ResourceId { group, plural, .. } = &parent.id;
+        if parent.rules.is_custom && self.config.may_have_conditions(&parent.id) {
+            // Whoever has children may patch the parent itself, for the record.
+            let status = format!("{plural}/status");
+            self.grant(Target::all(group, &status), &["patch"], "the condition RestartPending");
+        }
     }
 
     fn grant_for_installing_crds(&mut self) {

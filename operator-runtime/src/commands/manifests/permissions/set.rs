@@ -15,6 +15,9 @@ pub(crate) struct Permissions {
     /// The resources, as group and resource, that the operator can work without. If a permission
     /// for such a resource is missing, `doctor` only warns.
     pub(crate) dispensable: BTreeSet<(String, String)>,
+    /// The permissions for a feature that the handlers may or may not use. `doctor` only warns of
+    /// these too.
+    pub(crate) maybe_unused: BTreeSet<Permission>,
     /// The permissions that the operator needs and that only the user can declare, each with advice
     /// on how. `rbac` does not grant them, and `doctor` fails without them.
     pub(crate) undeclared: BTreeMap<Permission, String>,
