@@ -60,6 +60,10 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
     assert!(served.insert("operator_children_total".into()));
     // And only one with `Members` has this. The test of `database` checks its series.
     assert!(served.insert("operator_members_total".into()));
+    // And only one whose children are workloads has these. workloads/pacing/commands.rs checks them.
+    for family in ["restart_turns", "restarts_pending", "rollout_halted"] {
+        assert!(served.insert(format!("operator_{family}")));
+    }
     let table: String = include_str!("../../docs/monitoring.md")
         .lines()
         .filter(|line| line.starts_with("| `operator_") || line.starts_with("| `process_"))

@@ -1,5 +1,6 @@
 //! `Members`, and the helpers for names and pod templates.
 
+mod pacing;
 mod pod_override;
 mod ring;
 mod rolling;

@@ -31,6 +31,14 @@ async fn each_call_stops_one_member() {
 }
 
 #[tokio::test]
+async fn with_no_turn_the_set_keeps_its_template_and_still_scales() {
+    let members = Members::running(set("app:1", 2)).with_no_turn();
+    serve(members.clone(), set("app:2", 3)).await.unwrap();
+    assert_eq!(members.stopped(), [""; 0]);
+    assert_says!(json!(members.pods("w").await.unwrap()[2]), "app:1");
+}
+
+#[tokio::test]
 async fn an_unready_pod_holds_the_roll() {
     let members = Members::running(set("app:1", 2)).with_pod("w-0", |pod| pod.status = None);
     assert_says!(serve(members.clone(), set("app:2", 2)).await.unwrap_err(), "w-0 is not ready");
