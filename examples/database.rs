@@ -11,11 +11,14 @@ use k8s_openapi::{
 };
 use operator_runtime::{
     prelude::*,
-    workloads::{PodOverride, child_name, restart_on},
+    workloads::{PodOverride, Window, child_name, restart_on},
 };
 use serde_json::{Value, from_value};
 
 const QUOTA_GIB: u32 = 1000;
+/// The sidecar that this release ships with. The variable of the same name overrides it. Nobody's
+/// spec asks for a new one, so the databases then restart a few at a time, each in its window.
+const EXPORTER_IMAGE: &str = "prometheuscommunity/postgres-exporter:v0.17.1";
 resource!(ServiceMonitor, "monitoring.coreos.com/v1", "servicemonitors", namespaced);
 
 /// A PostgreSQL server. Its password is the key `password` of the Secret with the same name.
@@ -40,6 +43,8 @@ struct DatabaseSpec {
     tls_secret: Option<String>,
     /// A strategic merge patch for the server's pod, such as for its resources or its node.
     pod_override: Option<PodOverride>,
+    /// When a new release of the operator may restart the server. The default is at any time.
+    window: Option<Window>,
 }
 
 fn default_version() -> String {
@@ -79,7 +84,7 @@ async fn serve(
     // The volume outlives the Database, so its password must too.
     secrets.keeping().ensure(&name, new_password).await?;
     services.apply(service(db)?).await?;
-    members.apply(stateful_set(db, tls)?).await?.roll().await?;
+    members.within(db.spec.window.as_ref()).apply(stateful_set(db, tls)?).await?.roll().await?;
     require_ready(&jobs.recreating().apply(migration(db)?).await?)?;
     if monitors.is_served() {
         let spec =
@@ -123,7 +128,7 @@ fn pod_template(db: &Database, tls: Option<Secret>) -> Result<PodTemplateSpec> {
     });
     let exporter = json!({
         "name": "exporter",
-        "image": "prometheuscommunity/postgres-exporter:v0.17.1",
+        "image": std::env::var("EXPORTER_IMAGE").unwrap_or_else(|_| EXPORTER_IMAGE.into()),
         "env": [
             {"name": "DATA_SOURCE_NAME", "value": "postgres://postgres@localhost?sslmode=disable"}
         ],

@@ -32,7 +32,7 @@ use k8s_openapi::{
 };
 use operator_runtime::{
     prelude::*,
-    workloads::{Member, PodOverride, child_name},
+    workloads::{Member, PodOverride, Window, child_name},
 };
 
 use self::server::{Server, Servers};
@@ -60,6 +60,8 @@ struct ValkeySpec {
     config: BTreeMap<String, String>,
     /// A strategic merge patch for the servers' pods, such as for their resources or their nodes.
     pod_override: Option<PodOverride>,
+    /// When a new release of the operator may restart the servers. The default is at any time.
+    window: Option<Window>,
 }
 
 fn default_image() -> String {
@@ -88,6 +90,7 @@ async fn serve(
     let config = maps.apply(objects::config_map(db)?).await?;
     services.apply(objects::headless_service(db)?).await?;
     budgets.apply(objects::disruption_budget(db)?).await?;
+    let members = members.within(db.spec.window.as_ref());
     let set = members.apply(objects::stateful_set(db, &config)?).await?;
 
     let primary = recorded_primary(db, &services);

@@ -8,8 +8,9 @@ use operator_tests::{
 };
 
 const IMAGE: &str = "local.test/database:1";
-const POSTGRES: &str = "postgres:17.5";
-const DATABASES: &str = "/apis/example.com/v1/namespaces/NS/databases";
+pub const EXPORTER: &str = "prometheuscommunity/postgres-exporter:v0.17.1";
+pub const POSTGRES: &str = "postgres:17.5";
+pub const DATABASES: &str = "/apis/example.com/v1/namespaces/NS/databases";
 const PODS: &str = "/api/v1/namespaces/NS/pods";
 
 /// A pod with psql, which logs in as the Database's documentation says.
@@ -37,16 +38,24 @@ async fn query(namespace: &TestNamespace, sql: &str) -> Result<String, String> {
     Ok(namespace.try_kubectl(&psql).await?.trim().to_owned())
 }
 
-fn is_ready(object: &Value) -> bool {
+/// The operator that is installed by its chart handles every namespace, so no other test of this
+/// example may run meanwhile.
+pub async fn alone() -> tokio::sync::MutexGuard<'static, ()> {
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    TURN.lock().await
+}
+
+pub fn is_ready(object: &Value) -> bool {
     condition(object, "Ready")["status"] == "True"
 }
 
 #[tokio::test]
 async fn serves_a_query_and_keeps_its_rows_through_a_deleted_pod_and_a_bad_image() {
+    let _alone = alone().await;
     let binary = Path::new(env!("CARGO_BIN_EXE_database"));
     images::operator(IMAGE, binary).unwrap();
     images::postgres(POSTGRES).unwrap();
-    images::idle("prometheuscommunity/postgres-exporter:v0.17.1").unwrap();
+    images::idle(EXPORTER).unwrap();
     let release = Release::install(binary, IMAGE).await;
     let namespace = TestNamespace::new().await;
     namespace

@@ -2,4 +2,5 @@
 
 mod admission;
 mod database;
+mod rollout;
 mod valkey;

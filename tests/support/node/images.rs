@@ -34,6 +34,11 @@ pub fn idle(name: &str) -> Result<()> {
     script(name, "trap exit TERM; sleep 100000 & wait")
 }
 
+/// An image whose container crashes before it runs, so that it is never ready for even a moment.
+pub fn broken(name: &str) -> Result<()> {
+    Image::new(name)?.busybox()?.load(&["/missing"])
+}
+
 /// An operator as the template's Dockerfile packs it: with a few libraries, and no shell.
 pub fn operator(name: &str, binary: &Path) -> Result<()> {
     let image = Image::new(name)?.copy(binary, "/operator")?.distroless_libraries_of(binary)?;

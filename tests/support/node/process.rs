@@ -45,6 +45,12 @@ impl OperatorProcess {
         Self { program: Program::start(&mut command).await, command, _folder: folder }
     }
 
+    /// Replaces the process by one that also has these variables, as a new release would.
+    pub async fn release(&mut self, variables: &[(&str, &str)]) {
+        self.program.stop().await;
+        self.program = Program::start(self.command.envs(variables.iter().copied())).await;
+    }
+
     pub async fn kill_and_restart(&mut self) {
         self.program.kill();
         self.program = Program::start(&mut self.command).await;
