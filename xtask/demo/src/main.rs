@@ -1,7 +1,10 @@
-//! Shows one object's life under the `database` example, on a real control plane.
+//! Shows one object's life under the `database` example, and then two releases of that operator
+//! (`releases.rs`), on a real control plane.
 //!
 //! `cargo xtask demo` builds and runs this program. Each step is checked as well as shown, so the
 //! demo is also a test.
+
+mod releases;
 
 use std::{
     env, fs,
@@ -11,7 +14,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::{
-    api::core::v1::{PersistentVolumeClaim, Pod},
+    api::core::v1::PersistentVolumeClaim,
     apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta},
 };
 use operator_testkit::{ControlPlane, Objects, Process, Workloads, until};
@@ -107,7 +110,7 @@ async fn run(keep: bool) -> Result<()> {
     }
     let operator = result?;
 
-    demo.show_plan(operator).await?;
+    demo.show_releases(operator).await?;
     heading("Every step happened");
     if keep {
         demo.stay_up().await?;
@@ -123,7 +126,7 @@ impl Demo<'_> {
         until("the CRD to be served", async || self.databases.list().await.ok()).await?;
 
         heading("Creating the Database orders, with size 10");
-        self.create(10).await?;
+        self.create(NAME, 10).await?;
         let database = self.until_database(Database::is_waiting).await?;
         let ready = database.ready_condition().context("there is no Ready condition")?;
         println!("status: Ready=\"False\": {:?}", ready.message);
@@ -159,37 +162,14 @@ impl Demo<'_> {
         println!("The Database is gone. Its volume and its first password are kept.");
 
         heading("Creating it again, on that volume");
-        self.create(30).await?;
+        self.create(NAME, 30).await?;
         self.show_when_ready(30).await?;
         Ok(operator)
     }
 
-    /// Shows that `plan` predicts a restart of the pod, and does not bring that restart about.
-    async fn show_plan(&self, mut operator: Process) -> Result<()> {
-        heading(
-            "Stopping the operator, changing the version to 17.6, and asking `plan` what a start \
-             would do",
-        );
-        operator.terminate();
-        operator.exited().await?;
-        self.databases.patch(NAME, json!({"spec": {"version": "17.6"}})).await?;
-
-        let mut command = Command::new(&self.executable);
-        command.args(["plan", "--kubeconfig"]).arg(self.plane.kubeconfig());
-        let output = command.output()?;
-        let plan = String::from_utf8_lossy(&output.stdout);
-        let stderr = String::from_utf8_lossy(&output.stderr);
-        print!("{plan}");
-        ensure!(plan.contains("OUTDATES PODS"), "the plan outdates no pod: {stderr}");
-
-        let image = first_image(self.read(POD).await?).context("the pod has no image")?;
-        ensure!(image == "postgres:17.5", "the plan changed the pod's image to {image}");
-        Ok(())
-    }
-
     /// For `--keep`: leaves everything running until Ctrl-C, so that the user can try kubectl.
     async fn stay_up(&self) -> Result<()> {
-        let _operator = self.start_operator()?;
+        let _operator = self.start_release(releases::GOOD_IMAGE)?;
         let _running = self.workloads.run();
         println!(
             "The plane, the operator and the stand-in for the kubelet stay up until Ctrl-C. In \
@@ -203,19 +183,27 @@ impl Demo<'_> {
         Ok(tokio::signal::ctrl_c().await?)
     }
 
-    fn start_operator(&self) -> Result<Process> {
+    /// The operator's binary with these arguments, for the demo's cluster.
+    fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.executable);
-        command.args(["--install-crds", "--health-addr", "127.0.0.1:0"]);
-        command.arg("--kubeconfig").arg(self.plane.kubeconfig());
-        command.env("RUST_LOG", "info");
-        Ok(Process::spawn(&mut command, &self.log)?)
+        command.args(arguments).arg("--kubeconfig").arg(self.plane.kubeconfig());
+        command
     }
 
-    async fn create(&self, size: u32) -> Result<()> {
+    fn start_operator(&self) -> Result<Process> {
+        self.spawn(self.command(&[]))
+    }
+
+    fn spawn(&self, mut operator: Command) -> Result<Process> {
+        operator.args(["--install-crds", "--health-addr", "127.0.0.1:0"]).env("RUST_LOG", "info");
+        Ok(Process::spawn(&mut operator, &self.log)?)
+    }
+
+    async fn create(&self, name: &str, size: u32) -> Result<()> {
         let database = json!({
             "apiVersion": "example.com/v1",
             "kind": "Database",
-            "metadata": {"name": NAME},
+            "metadata": {"name": name},
             "spec": {"size": size},
         });
         self.databases.create(database).await?;
@@ -258,10 +246,6 @@ impl Demo<'_> {
         let object: AnyObject = self.read(path).await?;
         object.metadata.uid.with_context(|| format!("{path} has no UID"))
     }
-}
-
-fn first_image(pod: Pod) -> Option<String> {
-    pod.spec?.containers.first()?.image.clone()
 }
 
 fn requested_storage(claim: PersistentVolumeClaim) -> Option<String> {
