@@ -21,7 +21,7 @@ use kube::{ResourceExt, api::ObjectMeta};
 
 use crate::thing::{Thing, ThingStatus};
 
-/// The benchmark of `plan` sets the variable `IMAGE`, to stand for a new release.
+/// The parts `plan` and `waiting` set the variable `IMAGE`, to stand for a new release.
 static IMAGE: LazyLock<String> =
     LazyLock::new(|| std::env::var("IMAGE").unwrap_or_else(|_| "example.com/app:1.2.3".into()));
 

@@ -66,6 +66,19 @@ mod application {
     }
 }
 
+/// Gives each Thing a Deployment whose restarts are paced.
+mod paced {
+    use k8s_openapi::api::apps::v1::Deployment;
+
+    use super::*;
+
+    #[on::reconcile]
+    async fn serve(thing: &Thing, deployments: Children<Deployment>) -> Result<ThingStatus> {
+        let deployment = deployments.paced().apply(children::deployment(thing)).await?;
+        Ok(children::status(thing, &deployment))
+    }
+}
+
 /// Gives each Thing as many Secrets as its size says.
 mod family {
     use k8s_openapi::api::core::v1::Secret;

@@ -24,6 +24,7 @@ mod race;
 mod references;
 mod report;
 mod things;
+mod waiting;
 
 use std::{fs, num::NonZeroUsize, process::ExitCode};
 
@@ -78,6 +79,8 @@ enum Part {
     Contention,
     /// The command `plan`, for the application's parents
     Plan,
+    /// Parents whose restarts wait for a turn, beside parents at rest
+    Waiting,
     /// The explore tests of the template and of the database example
     Explore,
     /// Growth, a relist, rest, unmatched Secrets and handovers
@@ -166,6 +169,7 @@ async fn measure(part: Part, options: &Options) -> Result<String> {
         Part::Flood => flood::measure().await,
         Part::Contention => contention::measure().await,
         Part::Plan => plan::measure(size).await,
+        Part::Waiting => waiting::measure(size).await,
         Part::Explore => explore::measure(),
         Part::Limits => limits::measure(size.scale(OBJECTS)).await,
         Part::Builds => builds::measure(),

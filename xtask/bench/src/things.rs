@@ -13,6 +13,7 @@ pub const PAYLOAD_BYTES: usize = 200;
 /// `spec.payload` only gives a Thing its bulk. `status.foreign` is for a client other than the
 /// operator to write, so as to cause conflicts.
 pub async fn install_crd(plane: &ControlPlane) -> Result<()> {
+    let any_object = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
     let schema = json!({
         "type": "object",
         "properties": {
@@ -22,7 +23,11 @@ pub async fn install_crd(plane: &ControlPlane) -> Result<()> {
             },
             "status": {
                 "type": "object",
-                "properties": {"size": {"type": "integer"}, "foreign": {"type": "integer"}},
+                "properties": {
+                    "size": {"type": "integer"},
+                    "foreign": {"type": "integer"},
+                    "conditions": {"type": "array", "items": any_object},
+                },
             },
         },
     });
