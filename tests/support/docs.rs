@@ -45,6 +45,9 @@ mod limits {}
 #[doc = include_str!("../../docs/members.md")]
 mod members {}
 
+#[doc = include_str!("../../docs/restarts.md")]
+mod restarts {}
+
 #[doc = include_str!("../../docs/monitoring.md")]
 mod monitoring {}
 
