@@ -1,13 +1,15 @@
 // Runs a PostgreSQL for each `Database`: a StatefulSet whose volume can grow, a password made once,
-// TLS from a Secret, a migration Job, and a ServiceMonitor if the cluster has that kind.
+// TLS from a Secret, a migration Job, scheduled backups, and a ServiceMonitor if the cluster has that
+// kind.
 
 use k8s_openapi::{
     api::{
         apps::v1::StatefulSet,
         batch::v1::Job,
-        core::v1::{PodTemplateSpec, Secret, Service},
+        core::v1::{PersistentVolumeClaim, PodTemplateSpec, Secret, Service},
     },
-    apimachinery::pkg::apis::meta::v1::Condition,
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+    jiff::Timestamp,
 };
 use operator_runtime::{
     prelude::*,
@@ -45,6 +47,25 @@ struct DatabaseSpec {
     pod_override: Option<PodOverride>,
     /// When a new release of the operator may restart the server. The default is at any time.
     window: Option<Window>,
+    backup: Option<Backup>,
+}
+
+/// Dumps on a schedule, to a volume claim whose name ends in `-backups`. It outlives the Database.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+struct Backup {
+    /// A cron expression, such as `0 3 * * *`.
+    schedule: String,
+    /// The time zone of the schedule, such as `Europe/Berlin`. The default is UTC.
+    time_zone: Option<String>,
+    /// How many dumps are kept, and how many of their Jobs.
+    #[serde(default = "default_keep")]
+    #[schemars(range(min = 1, max = 100))]
+    keep: u8,
+}
+
+fn default_keep() -> u8 {
+    3
 }
 
 fn default_version() -> String {
@@ -52,16 +73,19 @@ fn default_version() -> String {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 struct DatabaseStatus {
     endpoint: Option<String>,
     /// The size with which it was last ready.
     size: Option<u32>,
     /// The version with which it was last ready.
     version: Option<String>,
+    /// The time for which the last successful backup was scheduled. It is in the dump's name.
+    last_backup: Option<Time>,
     conditions: Option<Vec<Condition>>,
 }
 
-#[on::reconcile(condition = "Ready", replace, plannable)]
+#[on::reconcile(condition = "Ready", plannable)]
 async fn serve(
     db: &Database,
     referenced: Refs<Secret>,
@@ -85,14 +109,32 @@ async fn serve(
     secrets.keeping().ensure(&name, new_password).await?;
     services.apply(service(db)?).await?;
     members.within(db.spec.window.as_ref()).apply(stateful_set(db, tls)?).await?.roll().await?;
-    require_ready(&jobs.recreating().apply(migration(db)?).await?)?;
+    jobs.once(&version, migration(db)?).await?;
     if monitors.is_served() {
         let spec =
             json!({"selector": {"matchLabels": labels(db)}, "endpoints": [{"port": "metrics"}]});
         monitors.apply(ServiceMonitor::new(&name, json!({"spec": spec}))).await?;
     }
     let endpoint = Some(format!("{}.{}.svc:5432", host(db), db.namespace().unwrap_or_default()));
-    Ok(DatabaseStatus { endpoint, size: Some(size), version: Some(version), conditions: None })
+    Ok(DatabaseStatus { endpoint, size: Some(size), version: Some(version), ..Default::default() })
+}
+
+#[on::timer(
+    cron_field = "spec.backup.schedule",
+    zone_field = "spec.backup.timeZone",
+    condition = "BackedUp"
+)]
+async fn back_up(
+    db: &Database,
+    attempt: Attempt,
+    claims: Children<PersistentVolumeClaim>,
+    jobs: Children<Job>,
+) -> Result<DatabaseStatus> {
+    let keep = db.spec.backup.as_ref().map_or(default_keep(), |backup| backup.keep);
+    let scheduled = Timestamp::try_from(attempt.scheduled())?;
+    claims.keeping().ensure(backup_claim(db), || new_backup_claim(db)).await?;
+    jobs.history(keep.into()).once(attempt.idempotency_key(), dump(db, scheduled, keep)?).await?;
+    Ok(DatabaseStatus { last_backup: Some(Time(scheduled)), ..Default::default() })
 }
 
 fn new_password() -> Result<Secret> {
@@ -165,7 +207,6 @@ fn serve_tls(template: &mut Value, tls: &Secret) -> Result<()> {
     Ok(())
 }
 
-/// A Job's template is immutable, so each version replaces the Job, and it runs again.
 fn migration(db: &Database) -> Result<Job> {
     let sql = "CREATE EXTENSION IF NOT EXISTS pgcrypto; ALTER EXTENSION pgcrypto UPDATE";
     let container = json!({
@@ -176,6 +217,45 @@ fn migration(db: &Database) -> Result<Job> {
     });
     let spec = json!({"template": {"spec": {"restartPolicy": "Never", "containers": [container]}}});
     Ok(from_value(json!({"metadata": {"name": child_name::<Job>(db, "migration")}, "spec": spec}))?)
+}
+
+fn backup_claim(db: &Database) -> String {
+    child_name::<PersistentVolumeClaim>(db, "backups")
+}
+
+/// It starts as large as the database's volume. To keep more dumps, resize it.
+fn new_backup_claim(db: &Database) -> Result<PersistentVolumeClaim> {
+    let resources = json!({"requests": {"storage": format!("{}Gi", db.spec.size)}});
+    Ok(from_value(json!({"spec": {"accessModes": ["ReadWriteOnce"], "resources": resources}}))?)
+}
+
+/// A dump gets its name only once it is whole, and older dumps go only after that. Restore one with
+/// `pg_restore`.
+fn dump(db: &Database, scheduled: Timestamp, keep: u8) -> Result<Job> {
+    let script = r#"
+        pg_dump --format=custom --file=/backups/partial
+        mv /backups/partial "/backups/$SCHEDULED.dump"
+        ls -r /backups/*.dump | tail -n "+$((KEEP + 1))" | xargs rm -f
+    "#;
+    let container = json!({
+        "name": "dump",
+        "image": format!("postgres:{}", db.spec.version),
+        "command": ["sh", "-ec", script],
+        "env": [
+            password(db, "PGPASSWORD"),
+            {"name": "PGHOST", "value": host(db)},
+            {"name": "PGUSER", "value": "postgres"},
+            {"name": "SCHEDULED", "value": scheduled.to_string()},
+            {"name": "KEEP", "value": keep.to_string()},
+        ],
+        "volumeMounts": [{"name": "backups", "mountPath": "/backups"}],
+    });
+    let volume =
+        json!({"name": "backups", "persistentVolumeClaim": {"claimName": backup_claim(db)}});
+    let pod = json!({"restartPolicy": "Never", "containers": [container], "volumes": [volume]});
+    // A later backup waits for this one, so it must not hang for ever.
+    let spec = json!({"activeDeadlineSeconds": 6 * 3600, "template": {"spec": pod}});
+    Ok(from_value(json!({"metadata": {"name": child_name::<Job>(db, "backup")}, "spec": spec}))?)
 }
 
 fn labels(db: &Database) -> Value {

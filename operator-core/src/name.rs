@@ -12,6 +12,7 @@
 //! | `db.example.com/parent` | The *mark*: the annotation on a child that describes its parent |
 //! | `db.example.com/member-of` | The label on a pod or a claim of a StatefulSet from `Members` |
 //! | `db.example.com/pod-template` | The annotation on a workload whose restarts are paced |
+//! | `db.example.com/run` | The annotation on a Job from `once`, with its key |
 //! | `db.example.com/turns` | The annotation on the Lease that has the turns of paced restarts |
 //!
 //! These keys are stored in clusters, so they must never change.
@@ -125,6 +126,11 @@ impl OperatorName {
     /// The key of a paced workload's annotation that describes its pod template.
     pub fn pod_template(&self) -> String {
         self.key("pod-template")
+    }
+
+    /// The key of the annotation that says which key a Job from `once` runs for.
+    pub fn job_run(&self) -> String {
+        self.key("run")
     }
 
     /// The key of a child's annotation that describes its parent.

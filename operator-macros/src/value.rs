@@ -93,6 +93,9 @@ fn from_expr(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
         ValueKind::FieldSelector => string(spec, expr, str::parse::<FieldSelector>),
         ValueKind::Rate => string(spec, expr, str::parse::<Rate>),
         ValueKind::Cron => string(spec, expr, Cron::parse),
+        ValueKind::Zone => string(spec, expr, |name| Cron::parse("* * * * *")?.in_zone(name)),
+        ValueKind::Path => string(spec, expr, str::parse::<FieldPath>),
+        ValueKind::Missed => missed(expr).map(Value::Single),
         // Never reached: `watches(..)` has no `= value`, so `Value::parse` handles it earlier.
         ValueKind::Watches => Err(wrong_form(spec, expr)),
     }
@@ -226,6 +229,14 @@ fn errors(expr: &Expr) -> Result<TokenStream> {
         Some("permanent") => Ok(quote!(__plumbing::Errors::Permanent)),
         Some("ignore") => Ok(quote!(__plumbing::Errors::Ignore)),
         _ => Err(Error::new_spanned(expr, "write \"retry\", \"permanent\" or \"ignore\"")),
+    }
+}
+
+fn missed(expr: &Expr) -> Result<TokenStream> {
+    match keyword(expr).as_deref() {
+        Some("once") => Ok(quote!(__plumbing::Missed::Once)),
+        Some("skip") => Ok(quote!(__plumbing::Missed::Skip)),
+        _ => Err(Error::new_spanned(expr, "write \"once\" or \"skip\"")),
     }
 }
 

@@ -151,7 +151,7 @@ pub mod prelude {
 /// change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use operator_core::planner::{Errors, Expect};
+    pub use operator_core::planner::{Errors, Expect, Missed};
     pub use {kube, linkme, serde, serde_json};
 
     #[cfg(feature = "testkit")]

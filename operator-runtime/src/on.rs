@@ -144,7 +144,8 @@ pub use operator_macros::event;
 /// ```
 pub use operator_macros::reconcile;
 
-/// Runs for each object at an `interval`, or as a `cron` expression says.
+/// Runs for each object at an `interval`, or as a cron expression says: `cron`, or the
+/// one in each object's `cron_field`.
 ///
 /// An object's ticks never overlap, and a tick that changes nothing writes nothing.
 ///

@@ -95,8 +95,13 @@ impl<'a> Desired<'a> {
         self.0.iter().map(|(key, value)| (key, value.to_value())).collect()
     }
 
+    /// Whether its `spec` has a member of this name.
+    pub fn has_in_spec(&self, key: &str) -> bool {
+        self.0.get("spec").is_some_and(|spec| spec.get(key).is_some())
+    }
+
     pub(super) fn has_replicas(&self) -> bool {
-        self.0.get("spec").is_some_and(|spec| spec.get("replicas").is_some())
+        self.has_in_spec("replicas")
     }
 
     pub(super) fn members(&self) -> &Members<'a> {

@@ -18,6 +18,7 @@ mod desired;
 mod drift;
 pub(crate) mod field_set;
 pub mod fields;
+pub mod jobs;
 mod live;
 mod owner;
 pub mod refusal;

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{Desired, LiveChild, Propagation, bookkeeping};
+use super::{Desired, LiveChild, Propagation, bookkeeping, jobs};
 use crate::{
     failure::{Cause, Failure},
     json::patch,
@@ -33,6 +33,7 @@ pub(super) fn propagation(
             check_stateful_set(&desired["spec"], &live.object.value()["spec"])?;
             Ok(Propagation::Orphan)
         }
+        ("batch", "jobs") => Ok(jobs::propagation(&live.object)),
         _ => Ok(Propagation::Background),
     }
 }

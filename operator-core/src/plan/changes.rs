@@ -41,6 +41,7 @@ pub fn without_bookkeeping(mut object: Value, operator: &OperatorName) -> Value 
             annotations.remove(operator.record());
             annotations.remove(operator.mark());
             annotations.remove(&operator.pod_template());
+            annotations.remove(&operator.job_run());
         }
         if let Some(Value::Object(labels)) = metadata.get_mut("labels") {
             labels.remove(operator.parent_label());

@@ -97,6 +97,7 @@ impl Planner<'_> {
             steps: open.steps,
             ending: open.ending,
             time_limit: handler.retry.timeout.into_iter().chain(remaining).min(),
+            tick: self.tick_for(handler),
             input: open.input.unwrap_or_default(),
             baseline: entry.and_then(|entry| entry.digest),
             copied_from: self.memory.handlers.record().copied_from.clone(),
@@ -246,9 +247,11 @@ impl Planner<'_> {
 
     pub(super) fn apply_outcome(&mut self, run: &Run, seen: &Object, outcome: &Outcome) {
         if let Some(fault) = &outcome.fault {
-            return self.fail(run, seen, outcome, fault);
+            self.fail(run, seen, outcome, fault);
+            return self.store_ticks_after(run);
         }
         self.complete(run, seen, outcome, Ending::Succeeded);
+        self.store_ticks_after(run);
         // The others succeed too often to be worth a line each time.
         if !matches!(run.cause, Cause::Reconcile | Cause::Timer | Cause::Event(_)) {
             self.notify(Reason::Succeeded, Some(run.handler), "succeeded".into());
@@ -274,9 +277,10 @@ impl Planner<'_> {
             }
             HandlerKind::Timer(timer) => {
                 entry.done = true;
-                let skew = timer.skew(self.skew);
-                let tick = entry.wake.unwrap_or(skew.to_wall(run.began));
-                entry.wake = Some(timer.next_tick(tick, skew.to_wall(outcome.ended)));
+                if let Some(Ok(tick)) = &run.tick {
+                    let ended = timer.skew(self.skew).to_wall(outcome.ended);
+                    entry.wake = Some(timer.tick_after(&tick.period, tick.due, ended));
+                }
             }
             _ => entry.done = true,
         }
@@ -350,6 +354,9 @@ impl Planner<'_> {
                     _ if run.only_chance => "the object is gone, so it is not tried again",
                     Cause::Delete => {
                         "the object is kept until it changes or its finalizer is removed"
+                    }
+                    Cause::Timer if matches!(run.tick, Some(Ok(_))) => {
+                        "its next tick runs as usual"
                     }
                     _ => "parked until its input changes",
                 };

@@ -139,6 +139,11 @@ impl Rules {
         if !filter.selects(object) {
             return FilterResult::NotSelected;
         }
+        if let HandlerKind::Timer(timer) = &handler.kind
+            && timer.lacks_schedule(object, &self.operator)
+        {
+            return FilterResult::NotMatched;
+        }
         // For an update handler, `wants_change` tests the field's value once there is a change.
         let implied = if handler.kind.follows_field() { None } else { Some(&Expect::Present) };
         if !handler.kind.needs_intent()

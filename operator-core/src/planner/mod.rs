@@ -53,9 +53,9 @@ pub use self::{
     rules::{
         Errors, Expect, Filter, Handler, HandlerIndex, HandlerKind, Limits, Previous, Retry, Rules,
     },
-    run::{Cause, EventKind, Run, StepError},
+    run::{Cause, EventKind, Run, StepError, Tick},
     step::{Permits, Step},
-    timer::{Period, Timer},
+    timer::{Missed, Schedule, Timer},
     trigger::{Author, Related, Trigger, Wake},
     write::Write,
 };

@@ -135,7 +135,10 @@ impl Run {
         let is_overdue = handler.retry.deadline.is_some_and(|limit| ended >= self.since + limit);
         if is_overdue || self.only_chance || rules_out_a_retry(handler, fault, failures) {
             let never_parks = matches!(handler.kind, HandlerKind::Finally(_) | HandlerKind::Event);
-            let ignores = handler.retry.errors == Errors::Ignore || never_parks;
+            // An invalid schedule has no next tick to go on to.
+            let has_invalid_schedule = matches!(self.tick, Some(Err(_)));
+            let ignores =
+                (handler.retry.errors == Errors::Ignore && !has_invalid_schedule) || never_parks;
             return if ignores { Verdict::Ignore } else { Verdict::Park };
         }
         match fault.kind {
@@ -144,13 +147,21 @@ impl Run {
             FaultKind::Refused => Verdict::Retry(Backoff::RECHECK.delay(failures, seed)),
             FaultKind::Outage(retry_after) => {
                 let delay = policy(handler, Backoff::REQUEST).delay(failures, seed);
-                let delay = at_most_a_tick(handler, delay, ended);
+                let delay = self.at_most_a_tick(delay, ended);
                 Verdict::Retry(delay.max(retry_after.unwrap_or(Duration::ZERO)))
             }
             FaultKind::Plain | FaultKind::Temporary(None) | FaultKind::Permanent => {
                 let delay = policy(handler, Backoff::HANDLER).delay(failures, seed);
-                Verdict::Retry(at_most_a_tick(handler, delay, ended))
+                Verdict::Retry(self.at_most_a_tick(delay, ended))
             }
+        }
+    }
+
+    /// A timer's retry comes no later than its next tick would.
+    fn at_most_a_tick(&self, delay: Duration, ended: Time) -> Duration {
+        match &self.tick {
+            Some(Ok(tick)) => delay.min(tick.period.after(ended).since(ended)),
+            _ => delay,
         }
     }
 }
@@ -173,14 +184,6 @@ fn rules_out_a_retry(handler: &Handler, fault: &Fault, failures: u32) -> bool {
 /// The handler's own `backoff`, or else `default`.
 fn policy(handler: &Handler, default: Backoff) -> Backoff {
     handler.retry.backoff.map_or(default, |first| Backoff::HANDLER.starting_at(first))
-}
-
-/// A timer's retry comes no later than its next tick would.
-fn at_most_a_tick(handler: &Handler, delay: Duration, ended: Time) -> Duration {
-    match &handler.kind {
-        HandlerKind::Timer(timer) => delay.min(timer.next_tick(ended, ended).since(ended)),
-        _ => delay,
-    }
 }
 
 #[cfg(test)]

@@ -1,13 +1,21 @@
 //! An object's handler states, for `inspect` and for the metrics.
 
-use std::sync::Arc;
+use std::{num::NonZeroU64, sync::Arc};
 
 use serde::Serialize;
 
 use super::{
     Handler, HandlerKind, Matcher, Notice, Planner, Reason, conditions, input::FilterResult,
+    timer::Period,
 };
-use crate::{json::patch, stored::record::Progress, time::Time};
+use crate::{
+    json::patch,
+    stored::{
+        record::Progress,
+        ticks::{TickTrouble, Ticks},
+    },
+    time::Time,
+};
 
 /// One handler's state for one object, according to the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -46,6 +54,11 @@ pub struct HandlerStatus {
     pub error: Option<String>,
     /// When the next attempt is due.
     pub next: Option<Time>,
+    /// For a timer whose ticks are stored: the time of its last finished tick.
+    pub last_tick: Option<Time>,
+    /// For a timer: the time of the tick that is under way or comes next, if that can be known
+    /// outside the running operator.
+    pub next_tick: Option<Time>,
 }
 
 /// What is wrong with an object, as a running operator knows it.
@@ -65,6 +78,9 @@ pub struct Trouble {
     pub awaits_finalizer: bool,
     /// A handler is due, and waits for its `concurrency`, `rate` or `debounce`.
     pub limited: bool,
+    /// The time on the wall clock after which a tick of one of its timers is overdue, in Unix
+    /// milliseconds. Each object has this, so it is smaller than an `Option<Time>`.
+    pub tick_overdue_after: Option<NonZeroU64>,
 }
 
 impl State {
@@ -92,6 +108,7 @@ impl Planner<'_> {
             held: self.memory.notices.holds().next().is_some(),
             paused,
             awaits_finalizer: self.object.is_deleting() && self.has_finalizer(),
+            tick_overdue_after: self.tick_overdue_after().and_then(|time| NonZeroU64::new(time.0)),
             ..Trouble::default()
         };
         if !paused {
@@ -121,6 +138,7 @@ impl Planner<'_> {
             return self.for_state(&adopted).explain(matcher);
         }
         self.explain_unstored_results();
+        let stored = self.memory.handlers.record().clone();
         let due = self.evaluate(matcher);
         let mut statuses = Vec::new();
         for (index, handler) in self.rules.indexed() {
@@ -130,15 +148,53 @@ impl Planner<'_> {
             }
             let Progress { failures, error, next, .. } =
                 self.memory.handlers.progress(handler).cloned().unwrap_or_default();
-            statuses.push(HandlerStatus {
+            let mut status = HandlerStatus {
                 handler: handler.key.clone(),
                 state: self.state_of(handler, due.is_ready(index), matcher),
                 failures,
                 error,
                 next,
-            });
+                last_tick: None,
+                next_tick: None,
+            };
+            if status.state != State::Unmatched {
+                self.explain_ticks(handler, stored.ticks_of(&handler.key), &mut status);
+            }
+            statuses.push(status);
         }
         statuses
+    }
+
+    /// Adds what is known of a timer from its schedule and from its `stored` ticks.
+    fn explain_ticks(&self, handler: &Handler, stored: Option<&Ticks>, status: &mut HandlerStatus) {
+        let tick = match self.tick_for(handler) {
+            None => return,
+            Some(Err(why)) => {
+                status.state = State::Parked;
+                status.error = Some(why);
+                return;
+            }
+            Some(Ok(tick)) => tick,
+        };
+        let Some(stored) = stored else {
+            // An interval counts from a moment that only the running operator knows.
+            if let Period::Cron(_) = tick.period {
+                status.next_tick = Some(tick.scheduled);
+            }
+            return;
+        };
+        status.last_tick = stored.last;
+        status.next_tick = Some(stored.next);
+        status.state = match &stored.trouble {
+            Some(TickTrouble::Failed { error, .. }) => {
+                status.error = Some(error.clone());
+                State::Parked
+            }
+            Some(TickTrouble::Waiting) => State::Waiting,
+            Some(TickTrouble::Retrying) => State::Retrying,
+            None if stored.next <= self.skew.to_wall(self.now) => State::Due,
+            None => State::Idle,
+        };
     }
 
     fn explain_unstored_results(&mut self) {
@@ -163,7 +219,7 @@ impl Planner<'_> {
         let overtaken = object.is_deleting()
             && matches!(kind, HandlerKind::Create | HandlerKind::Update | HandlerKind::Field);
         match self.memory.handlers.progress(handler) {
-            _ if self.memory.handlers.is_done(handler) => State::Done,
+            _ if self.memory.handlers.is_done(handler) && kind.is_recorded() => State::Done,
             _ if filtered_out && !is_due && !runs_unmatched => State::Unmatched,
             _ if !handler.kind.is_recorded() => State::Unrecorded,
             _ if overtaken => State::Idle,

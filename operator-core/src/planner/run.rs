@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{HandlerIndex, Rules, Trigger};
+use super::{HandlerIndex, Rules, Trigger, timer::Period};
 use crate::{
     json::digest::{Digest, DigestKey},
     stored::{diff::Snapshot, record::Ending},
@@ -85,6 +85,9 @@ pub struct Run {
     pub copied_from: Option<String>,
     /// How long the attempt may take. Zero means that the deadline has passed: do not call it.
     pub time_limit: Option<Duration>,
+    /// For a timer: the tick that this attempt is for, or why the object's schedule is invalid. For
+    /// an invalid schedule, do not call the handler: the attempt fails for good with that message.
+    pub tick: Option<Result<Tick, String>>,
     /// When the change was first tried, if that was before `since`.
     pub(super) first: Option<Time>,
     /// The handler's key then, if that was another.
@@ -97,6 +100,22 @@ pub struct Run {
     pub(super) began: Time,
     /// The object is gone, so there is nowhere to keep the state of a retry.
     pub(super) only_chance: bool,
+}
+
+/// One tick of a timer.
+#[derive(Clone, Debug)]
+pub struct Tick {
+    /// The time that the tick is for, on the wall clock.
+    pub scheduled: Time,
+    /// When it became due, on the timer's own clock.
+    pub(super) due: Time,
+    /// The object's schedule when the attempt began.
+    pub(super) period: Period,
+}
+
+impl Tick {
+    /// The reason in the conditions of an object whose schedule is invalid.
+    pub const INVALID_SCHEDULE: &str = "InvalidSchedule";
 }
 
 /// Why a step cannot be recorded.
@@ -145,6 +164,7 @@ impl Run {
             ending: None,
             copied_from: None,
             time_limit,
+            tick: None,
             first: None,
             key: None,
             input: Digest::default(),
@@ -157,8 +177,9 @@ impl Run {
     /// The same for every attempt at one change, across restarts, and for no other change.
     pub fn idempotency_key(&self, rules: &Rules, uid: &str) -> String {
         // An object is created once and deleted once. Any other change is told apart by its time.
-        let round = match self.cause {
-            Cause::Create | Cause::Delete => None,
+        let round = match (self.cause, &self.tick) {
+            (Cause::Create | Cause::Delete, _) => None,
+            (_, Some(Ok(tick))) => Some(tick.scheduled.0),
             _ => Some(self.first.unwrap_or(self.since).0),
         };
         let key = self.key.as_deref().unwrap_or(&rules.handlers[self.handler].key);

@@ -63,6 +63,11 @@ impl ResourceId {
             && ["daemonsets", "deployments", "statefulsets"].contains(&self.plural.as_str())
     }
 
+    /// Whether this is the resource `jobs.batch`.
+    pub fn is_job(&self) -> bool {
+        self.group == "batch" && self.plural == "jobs"
+    }
+
     /// Whether a CRD could define this resource. A CRD's group must contain a dot.
     pub fn could_be_custom(&self) -> bool {
         self.group.contains('.')

@@ -15,6 +15,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::job_note::JobNote;
+
 /// Stands for every namespace, when there are too many to list.
 const ANY_NAMESPACE: &str = "*";
 
@@ -54,6 +56,9 @@ pub struct ChildNotes {
     /// not lose them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub carried: BTreeMap<String, Value>,
+    /// How the last runs of each Job that runs once have ended, the oldest note first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub jobs: Vec<JobNote>,
     /// Whether the parent's *witness* has been created: a small object (a PodTemplate) in the
     /// parent's namespace that the parent owns. If the witness loses its owner reference, the
     /// operator knows that the parent was deleted with `--cascade=orphan`.
@@ -84,6 +89,8 @@ pub enum ChildRecordChange {
     CarriedOver(String),
     /// The handler has deleted or released this child, so all notes on the child are dropped.
     Removed(String),
+    /// Replaces the note with this name in [`ChildNotes::jobs`].
+    JobEnded(Box<JobNote>),
     /// Sets [`ChildNotes::witness`].
     Witness,
 }
@@ -107,6 +114,7 @@ impl ChildRecord {
             ensured: BTreeSet::new(),
             missing: BTreeSet::new(),
             carried: BTreeMap::new(),
+            jobs: Vec::new(),
             witness: false,
         };
         self.notes.as_deref().unwrap_or(&NONE)
@@ -146,15 +154,17 @@ impl ChildRecord {
                 notes.missing.remove(&child);
                 notes.carried.remove(&child);
             }
+            ChildRecordChange::JobEnded(note) => note.add_to(&mut self.notes_mut().jobs),
             ChildRecordChange::Witness => self.notes_mut().witness = true,
         }
     }
 
-    /// Empties `missing`, so that those children may be made again. A person asks for this with the
-    /// command `retry`.
-    pub(crate) fn forget_missing(&mut self) {
-        if !self.notes().missing.is_empty() {
+    /// For the command `retry`: the children in `missing` may be made again, and each Job that has
+    /// failed may run again.
+    pub(crate) fn retry(&mut self) {
+        if self.notes.is_some() {
             self.notes_mut().missing.clear();
+            self.notes_mut().jobs.iter_mut().for_each(JobNote::retry);
         }
     }
 

@@ -10,6 +10,8 @@
 
 pub mod child_record;
 pub mod diff;
+pub mod job_note;
 pub mod lease;
 pub mod mark;
 pub mod record;
+pub mod ticks;

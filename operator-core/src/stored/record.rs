@@ -18,7 +18,10 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::child_record::{ChildNotes, ChildRecord};
+use super::{
+    child_record::{ChildNotes, ChildRecord},
+    ticks::Ticks,
+};
 use crate::{
     json::digest::Digest,
     object::Object,
@@ -67,6 +70,8 @@ pub struct Record {
     /// because another handler has returned the same value. They are grouped by that other handler:
     /// see `planner/writes/kept.rs`.
     pub kept: Option<Arc<BTreeMap<String, BTreeSet<Vec<String>>>>>,
+    /// By handler key: the last and the next tick of each timer whose ticks are stored.
+    pub ticks: Option<Arc<BTreeMap<String, Ticks>>>,
     /// Each handler's state, by handler key.
     pub entries: Entries,
 }
@@ -93,6 +98,8 @@ pub struct Entry {
     pub selectors: Option<Arc<Selectors>>,
     /// When a timer, daemon or requeued reconciler is next due. It is not stored.
     pub wake: Option<Time>,
+    /// For a timer: the digest of the schedule that `wake` was worked out from. It is not stored.
+    pub schedule: Option<Digest>,
 }
 
 /// The selectors with which one installation of the operator chooses the objects that it handles.
@@ -259,6 +266,8 @@ struct StoredRecord<'a> {
     conditions: Option<Cow<'a, BTreeMap<String, OwnConditions>>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     kept: Option<Cow<'a, BTreeMap<String, BTreeSet<Vec<String>>>>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    ticks: Option<Cow<'a, BTreeMap<String, Ticks>>>,
     handlers: BTreeMap<Cow<'a, str>, StoredEntry<'a>>,
     /// The previous states that the entries refer to by index. Most handlers have the same previous
     /// state, so each distinct state is stored once.
@@ -341,6 +350,22 @@ impl Record {
             && self.results.is_none()
             && self.conditions.is_none()
             && self.kept.is_none()
+            && self.ticks.is_none()
+    }
+
+    /// The stored ticks of the timer with this handler key.
+    pub fn ticks_of(&self, key: &str) -> Option<&Ticks> {
+        self.ticks.as_ref()?.get(key)
+    }
+
+    /// Stores a timer's ticks, or with `None` forgets them.
+    pub(crate) fn set_ticks(&mut self, key: &str, ticks: Option<Ticks>) {
+        let all = Arc::make_mut(self.ticks.get_or_insert_default());
+        match ticks {
+            Some(ticks) => all.insert(key.into(), ticks),
+            None => all.remove(key),
+        };
+        self.ticks.take_if(|all| all.is_empty());
     }
 
     /// What the record says about the object's children.
@@ -390,6 +415,7 @@ impl Record {
             results: self.results.as_deref().map(Cow::Borrowed),
             conditions: self.conditions.as_deref().map(Cow::Borrowed),
             kept: self.kept.as_deref().map(Cow::Borrowed),
+            ticks: self.ticks.as_deref().map(Cow::Borrowed),
             handlers,
             states,
         };
@@ -434,7 +460,14 @@ impl From<StoredRecord<'_>> for Record {
             let selectors = entry.selectors.map(|selectors| Arc::new(selectors.into_owned()));
             (
                 key.into(),
-                Entry { done: entry.done, digest: entry.digest, old, open, selectors, wake: None },
+                Entry {
+                    done: entry.done,
+                    digest: entry.digest,
+                    old,
+                    open,
+                    selectors,
+                    ..Entry::default()
+                },
             )
         });
         Self {
@@ -448,6 +481,7 @@ impl From<StoredRecord<'_>> for Record {
             results: stored.results.map(|results| Arc::new(results.into_owned())),
             conditions: stored.conditions.map(|types| Arc::new(types.into_owned())),
             kept: stored.kept.map(|kept| Arc::new(kept.into_owned())),
+            ticks: stored.ticks.map(|ticks| Arc::new(ticks.into_owned())),
             entries: Entries(entries.collect()),
         }
     }

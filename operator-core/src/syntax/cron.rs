@@ -35,7 +35,7 @@ pub enum CronError {
 #[derive(Clone, Debug)]
 pub struct Cron {
     #[cfg(feature = "cron")]
-    expression: Box<croner::Cron>,
+    expression: std::sync::Arc<croner::Cron>,
     #[cfg(feature = "cron")]
     zone: jiff::tz::TimeZone,
 }
@@ -51,7 +51,7 @@ impl Cron {
         let refuse = |why: String| CronError::Expression(text.into(), why);
         let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).build();
         let expression = parser.parse(text).map_err(|error| refuse(error.to_string()))?;
-        let cron = Self { expression: Box::new(expression), zone: jiff::tz::TimeZone::UTC };
+        let cron = Self { expression: expression.into(), zone: jiff::tz::TimeZone::UTC };
         // "0 0 30 2 *" is well formed, but February has no 30th day.
         if cron.next_after(0).is_none() {
             return Err(refuse("it never matches a date".into()));
@@ -68,6 +68,17 @@ impl Cron {
             Ok(zone) if !zone.is_unknown() => Ok(Self { zone, ..self }),
             _ => Err(CronError::Zone(name.into())),
         }
+    }
+
+    /// The expression and its zone, as a text that differs for any other schedule.
+    pub fn describe(&self) -> String {
+        format!("{} {}", self.expression.as_str(), self.zone.iana_name().unwrap_or("UTC"))
+    }
+
+    /// Whether some matches are less than a minute apart, because the seconds have several values.
+    pub fn matches_within_a_minute(&self) -> bool {
+        let fields: Vec<_> = self.expression.as_str().split_whitespace().collect();
+        fields.len() > 5 && fields[0].parse::<u8>().is_err()
     }
 
     /// The first match after `time`.
@@ -100,6 +111,16 @@ impl Cron {
     /// Always fails: the `cron` feature is off.
     pub fn in_zone(self, _name: &str) -> Result<Self, CronError> {
         Err(CronError::Disabled)
+    }
+
+    /// Empty: the `cron` feature is off.
+    pub fn describe(&self) -> String {
+        String::new()
+    }
+
+    /// Never: the `cron` feature is off.
+    pub fn matches_within_a_minute(&self) -> bool {
+        false
     }
 
     /// Never matches: the `cron` feature is off.
@@ -137,6 +158,13 @@ mod tests {
         for zone in ["", "Europe/Nowhere", "Etc/Unknown", "../etc/passwd", "+02:00"] {
             assert!(Cron::parse("* * * * *").unwrap().in_zone(zone).is_err(), "{zone}");
         }
+    }
+
+    #[test]
+    fn only_several_seconds_match_within_a_minute() {
+        let is_frequent = |text| Cron::parse(text).unwrap().matches_within_a_minute();
+        assert_eq!(["* * * * *", "30 * * * * *", "@hourly"].map(is_frequent), [false; 3]);
+        assert_eq!(["*/5 * * * * *", "0,30 0 0 * * *"].map(is_frequent), [true; 2]);
     }
 
     #[test]

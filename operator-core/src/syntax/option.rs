@@ -50,6 +50,12 @@ pub enum ValueKind {
     PositiveDuration,
     /// A cron expression.
     Cron,
+    /// The IANA name of a time zone.
+    Zone,
+    /// One field's path.
+    Path,
+    /// `"once"` or `"skip"`.
+    Missed,
     /// `"retry"`, `"permanent"` or `"ignore"`.
     Errors,
     /// `true` or `false`. The option's name alone means `true`.
@@ -147,6 +153,12 @@ const PLANNABLE: &[Attribute] =
 const FIELD: Need =
     Need { option: "field", advice: "is about a field; add `field = \"status.phase\"`" };
 
+const ZONE_OF_AN_INTERVAL: Exclusion = Exclusion {
+    option: "interval",
+    reason: "an `interval` is the same in every time zone",
+    fix: "remove this",
+};
+
 /// Every option. `cargo xtask api` finds the options' names by reading this file's source text.
 pub const OPTIONS: &[OptionSpec] = &[
     option("group", ValueKind::ResourcePart, FOR_OBJECTS, "\"velero.io\""),
@@ -191,12 +203,25 @@ pub const OPTIONS: &[OptionSpec] = &[
     option("while_deleting", ValueKind::Flag, &[Reconcile], "true"),
     option("watches", ValueKind::Watches, &[Reconcile], "(Secret, map = users_of)"),
     // Timers and long tasks.
-    option("interval", ValueKind::PositiveDuration, &[Timer], "\"30s\""),
+    option("interval", ValueKind::PositiveDuration, &[Timer], "\"30s\"").excluding(Exclusion {
+        option: "cron_field",
+        reason: "a timer has an `interval` or a `cron_field`",
+        fix: "keep one",
+    }),
     option("cron", ValueKind::Cron, &[Timer], "\"0 3 * * *\"").excluding(Exclusion {
         option: "interval",
         reason: "a timer has an `interval` or a `cron`",
         fix: "keep one",
     }),
+    option("cron_field", ValueKind::Path, &[Timer], "\"spec.schedule\"").excluding(Exclusion {
+        option: "cron",
+        reason: "a timer has a `cron` or a `cron_field`",
+        fix: "keep one",
+    }),
+    option("zone", ValueKind::Zone, &[Timer], "\"Europe/Berlin\"").excluding(ZONE_OF_AN_INTERVAL),
+    option("zone_field", ValueKind::Path, &[Timer], "\"spec.timeZone\"")
+        .excluding(ZONE_OF_AN_INTERVAL),
+    option("missed", ValueKind::Missed, &[Timer], "\"skip\""),
     option("initial_delay", ValueKind::Duration, &[Timer, Daemon], "\"10s\""),
     option("idle", ValueKind::Duration, &[Timer], "\"1m\""),
     option("sharp", ValueKind::Flag, &[Timer], "true").excluding(Exclusion {
@@ -222,7 +247,7 @@ pub const REQUIREMENTS: &[Requirement] = &[
     },
     Requirement {
         attribute: Timer,
-        one_of: &["interval", "cron"],
+        one_of: &["interval", "cron", "cron_field"],
         advice: "say when it ticks: `interval = \"30s\"` or `cron = \"0 3 * * *\"`",
     },
 ];

@@ -76,7 +76,7 @@ pub(super) fn short_hash(texts: &[&str]) -> String {
 
 /// Up to `longest` characters of `text`, in lower case, with a dash for each character that a DNS
 /// label cannot have, and with no dash at either end.
-pub(super) fn plain_prefix(text: &str, longest: usize) -> String {
+pub fn plain_prefix(text: &str, longest: usize) -> String {
     let plain = |it: char| if it.is_ascii_alphanumeric() { it.to_ascii_lowercase() } else { '-' };
     let prefix: String = text.chars().map(plain).take(longest).collect();
     prefix.trim_matches('-').to_owned()

@@ -7,7 +7,7 @@ use operator_core::{
     json::digest::DigestKey,
     name::OperatorName,
     object::Object,
-    planner::{Handler, HandlerKind, Period, Previous, Rules, Timer},
+    planner::{Handler, HandlerKind, Previous, Rules, Schedule, Timer},
     status::{OwnedResult, Patch, StatusPatch},
 };
 use serde_json::json;
@@ -20,12 +20,7 @@ pub fn operator() -> OperatorName {
 
 pub fn first(rng: &mut Rng) -> Rules {
     let field = |path: &str| Some(path.parse().unwrap());
-    let timer = Timer {
-        period: Period::Interval(TICK),
-        initial_delay: Duration::ZERO,
-        idle: None,
-        sharp: false,
-    };
+    let timer = Timer::new(Schedule::Interval(TICK));
     let delete = HandlerKind::Delete { optional: false, unmatched: rng.bool() };
     let mut handlers = vec![
         Handler { has_children: true, ..Handler::new("first", HandlerKind::Create, None) },

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use anyhow::{Result, ensure};
 use operator_core::{object::Object, resource::ResourceId};
 
-use super::{ChildPolicy, Failures, client::ChildClient, memory::InMemory, request};
+use super::{ChildPolicy, Failures, client::ChildClient, jobs, memory::InMemory, request};
 use crate::{Permanent, object_name::ObjectName};
 
 /// Where the children are.
@@ -51,6 +51,9 @@ impl Backend {
                 }
                 client.note_secrets(&given.json);
                 request::check_workload(&desired, &given.json, &given.resource)?;
+                if given.resource.is_job() && jobs::has_ttl_and_name(&desired) {
+                    return Box::pin(client.apply_job_with_ttl(desired, policy)).await;
+                }
                 client.apply(&client.request(desired, &given.kind, policy)?).await
             }
             Self::Memory(memory) => Ok(memory.apply(&desired, policy)),

@@ -46,7 +46,7 @@ impl InMemory {
     }
 
     /// As in a cluster, an existing child keeps its status, and the replicas that `child` lacks.
-    fn store(&self, mut child: Value, policy: &ChildPolicy) -> Object {
+    pub(super) fn store(&self, mut child: Value, policy: &ChildPolicy) -> Object {
         if child["metadata"]["name"].is_null()
             && let Some(prefix) = child["metadata"]["generateName"].as_str()
         {

@@ -2,7 +2,7 @@
 //!
 //! `operator_core::children` decides what is to be done for a child, and has the rules. The files
 //! here carry that out: `apply`, `repair` and `replace` for a desired object, `ensure` for a child
-//! that is made once, `remove` and `sweep` for one that is to go, and `claim` for one that lacks
+//! that is made once, `jobs` for a Job that runs once, `remove` and `sweep` for one that is to go, and `claim` for one that lacks
 //! its marks.
 
 mod apply;
@@ -12,6 +12,7 @@ pub(crate) mod claim;
 mod client;
 mod conditional;
 mod ensure;
+mod jobs;
 mod memory;
 pub(crate) mod places;
 mod remove;
@@ -88,12 +89,14 @@ pub struct Children<K> {
 
 type Predicate = Arc<dyn Fn(&Object) -> bool + Send + Sync>;
 
-/// What `adopting`, `keeping` and `recreating` have allowed.
+/// What `adopting`, `keeping`, `recreating` and the like have asked for.
 #[derive(Clone, Default)]
 pub(crate) struct ChildPolicy {
     adopt: Option<Predicate>,
     keep: bool,
     recreate: bool,
+    /// How many finished Jobs `once` keeps, if `history` has said so.
+    history: Option<usize>,
     /// Set by `ChildClient::apply_if_unchanged`.
     precondition: Option<Precondition>,
     /// Set by `paced`. It applies each desired object in place of the plain `apply`.
@@ -270,6 +273,9 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
 
     /// Makes a child as `desired` says, by server-side apply, unless it is right already. One with
     /// a `generateName` and no name is created anew each time.
+    ///
+    /// A Job with `ttlSecondsAfterFinished` is not made again for the same spec once it has been
+    /// cleaned up. The result is then a stand-in, whose status says how the Job has ended.
     ///
     /// # Errors
     /// If the server refuses, or an object of that name exists that is not this parent's. The error

@@ -26,6 +26,7 @@ pub struct Attempt {
     trigger: Trigger,
     count: u32,
     start: SystemTime,
+    scheduled: Option<SystemTime>,
     idempotency_key: String,
     copied_from: Option<String>,
     last_error: Option<String>,
@@ -43,6 +44,7 @@ impl Attempt {
             trigger: Trigger::Object,
             count: 1,
             start: SystemTime::now(),
+            scheduled: None,
             idempotency_key: format!("{:024x}", fastrand::u64(..)),
             copied_from: None,
             last_error: None,
@@ -87,6 +89,12 @@ impl Attempt {
         Self { fixed_now: Some(now), ..self }
     }
 
+    /// For a unit test of a timer: [`scheduled`](Self::scheduled) returns this time.
+    #[must_use]
+    pub fn with_scheduled(self, time: SystemTime) -> Self {
+        Self { scheduled: Some(time), ..self }
+    }
+
     /// For a unit test: makes the call count as coming from the command `plan`.
     #[must_use]
     pub fn in_plan(self) -> Self {
@@ -121,6 +129,12 @@ impl Attempt {
         self.start
     }
 
+    /// The time that a timer's tick is for. It is earlier than the call if the tick is retried or
+    /// made up for. For any other handler it is [`start`](Self::start).
+    pub fn scheduled(&self) -> SystemTime {
+        self.scheduled.unwrap_or(self.start)
+    }
+
     /// The present time on the operator's wall clock. Unlike `SystemTime::now`, it follows the
     /// testkit's `Harness::advance`, so a test of an expiry need not wait for the expiry.
     pub fn now(&self) -> SystemTime {
@@ -132,8 +146,8 @@ impl Attempt {
 
     /// A key by which an outside system can recognise a repeated request: 24 hex digits that are
     /// the same for every attempt at one change, across restarts, and differ for any other change,
-    /// handler or object. A handler whose progress is not stored on the object, such as a
-    /// reconciler, gets a new key after a restart.
+    /// handler or object. Each tick of a timer has one key. A reconciler, whose progress is not
+    /// stored on the object, gets a new key after a restart.
     pub fn idempotency_key(&self) -> &str {
         &self.idempotency_key
     }
@@ -170,6 +184,10 @@ impl Extract for Attempt {
             trigger: run.trigger.clone(),
             count: run.failures.saturating_add(1),
             start: clock::to_system(clock::skew().to_wall(run.since)),
+            scheduled: match &run.tick {
+                Some(Ok(tick)) => Some(clock::to_system(tick.scheduled)),
+                _ => None,
+            },
             idempotency_key,
             copied_from: run.copied_from.clone(),
             last_error: run.last_error.clone(),

@@ -8,6 +8,7 @@
 use std::sync::{Arc, OnceLock, Weak};
 
 use anyhow::{Context as _, Result, bail, ensure};
+use futures::future::BoxFuture;
 use operator_core::{
     object::Object,
     planner::{Cause, Changes, Fault, Run},
@@ -162,6 +163,8 @@ pub(crate) struct ObjectScope {
     /// Says which pod of its `Members` the handler has been offered to stop. The text is added to
     /// the message if the handler ends in `Waiting`. `None` if the handler has no `Members`.
     pub(crate) wait_note: Option<Arc<Mutex<Option<String>>>>,
+    /// What to do once the handler has succeeded. `None` if its children include no Jobs.
+    pub(crate) after_success: Option<Arc<Mutex<Vec<AfterSuccess>>>>,
     /// The channel on which the handler asks the object's worker to store a [`Checkpoint`]. `None`
     /// for a daemon, which has no worker of its own.
     pub(crate) checkpoints: Option<mpsc::Sender<CheckpointRequest>>,
@@ -172,6 +175,10 @@ pub(crate) struct ObjectScope {
     /// make the handler run again.
     pub(crate) dependencies: Option<RunDependencies>,
 }
+
+/// Work that a call leaves to be done once the handler has returned `Ok`. It is given the call's
+/// context, since to hold one itself would keep the call alive for ever.
+pub(crate) type AfterSuccess = Box<dyn FnOnce(Context) -> BoxFuture<'static, Result<()>> + Send>;
 
 /// What a handler reads through `Refs`.
 #[derive(Clone)]

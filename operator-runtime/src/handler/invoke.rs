@@ -64,6 +64,19 @@ pub(crate) async fn invoke_keeping_result(
     result
 }
 
+/// Does the work that the handler's extractors have left for now. A failure is only a warning, since
+/// the handler has succeeded and a create handler must not run again.
+async fn finish_after_success(context: &Context) {
+    let scope = context.call.scope.as_ref();
+    let Some(work) = scope.and_then(|scope| scope.after_success.as_ref()) else { return };
+    let work = std::mem::take(&mut *work.lock());
+    for finish in work {
+        if let Err(error) = finish(context.clone()).await {
+            context.warn("JobNotCleanedUp", &format!("{error:#}; delete it once it has ended"));
+        }
+    }
+}
+
 /// The `outcome` label of a call in the metrics.
 fn outcome_label(fault: Option<&Fault>) -> &'static str {
     match fault.map(|fault| fault.kind) {
@@ -98,6 +111,10 @@ async fn call(
     despite_misuse: &mut Option<Returned>,
 ) -> Result<Returned, Fault> {
     let run = &context.call.run;
+    if let Some(Err(why)) = &run.tick {
+        let reason = Some(planner::Tick::INVALID_SCHEDULE.into());
+        return Err(Fault { kind: FaultKind::Permanent, reason, message: why.clone() });
+    }
     let running = panic::catch_async((function.call)(context.clone()));
     // `Ok` holds what the function returned, and `Err` says why the function did not return.
     let ended = match run.time_limit {
@@ -117,6 +134,9 @@ async fn call(
             *despite_misuse = Some(returned);
         }
         return Err(Fault { kind: FaultKind::Permanent, reason: None, message: misuse.clone() });
+    }
+    if let Ok(Ok(_)) = &ended {
+        finish_after_success(context).await;
     }
     match ended {
         Ok(Ok(returned)) => Ok(returned),

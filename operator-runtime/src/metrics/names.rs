@@ -46,6 +46,7 @@ const BUILT_IN: &[(&str, Suffixes)] = &[
     ("operator_shards_held", GAUGE),
     ("operator_stuck_deletion_oldest_seconds", GAUGE),
     ("operator_stuck_deletions", GAUGE),
+    ("operator_tick_overdue_seconds", GAUGE),
     ("operator_wakes", COUNTER),
     ("operator_watch_up", GAUGE),
     ("process_cpu_seconds", COUNTER),

@@ -6,7 +6,7 @@
 //! its own attribute takes. An option that none of them takes is an error.
 
 use operator_core::{
-    planner::{Handler, HandlerKind, Period, Timer},
+    planner::{Handler, HandlerKind, Schedule, Timer},
     stored::record::{self, Selectors},
     syntax::{
         cron::Cron, field_selector::FieldSelector, nearest::nearest, schedule::Rate,
@@ -127,10 +127,10 @@ fn override_timer(timer: &mut Timer, options: &HandlerOptions) -> Result<(), Str
     timer.initial_delay = options.initial_delay.unwrap_or(timer.initial_delay);
     timer.idle = options.idle.or(timer.idle);
     if let Some(interval) = options.interval {
-        timer.period = Period::Interval(interval);
+        timer.schedule = Schedule::Interval(interval);
     }
     if let Some(cron) = &options.cron {
-        timer.period = Period::Cron(Cron::parse(cron).map_err(|why| why.to_string())?);
+        timer.schedule = Schedule::Cron(Cron::parse(cron).map_err(|why| why.to_string())?);
     }
     Ok(())
 }

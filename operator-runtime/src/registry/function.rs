@@ -9,7 +9,7 @@
 use std::{any::TypeId, str::FromStr, sync::Arc, time::Duration};
 
 use operator_core::{
-    planner::{Cause, Handler, HandlerIndex, HandlerKind, Limits, Period, Retry, Run, Timer},
+    planner::{Cause, Handler, HandlerIndex, HandlerKind, Limits, Retry, Run, Schedule, Timer},
     resource::ResourceId,
     syntax::{cron::Cron, path::FieldPath},
 };
@@ -244,7 +244,10 @@ fn handler_kind(attribute: Attribute, options: &Options) -> Result<HandlerKind, 
         Attribute::Reconcile => HandlerKind::Reconcile,
         Attribute::Daemon => HandlerKind::Daemon { initial_delay },
         Attribute::Timer => HandlerKind::Timer(Timer {
-            period: timer_period(options)?,
+            schedule: schedule(options)?,
+            zone: options.zone,
+            zone_field: options.zone_field.map(parse).transpose()?,
+            missed: options.missed.unwrap_or_default(),
             initial_delay,
             idle: options.idle,
             sharp: options.sharp == Some(true),
@@ -262,11 +265,12 @@ fn handler_kind(attribute: Attribute, options: &Options) -> Result<HandlerKind, 
     })
 }
 
-fn timer_period(options: &Options) -> Result<Period, Error> {
-    match (options.cron, options.interval) {
-        (Some(cron), _) => Ok(Period::Cron(Cron::parse(cron).map_err(Error::setup)?)),
-        (None, Some(interval)) => Ok(Period::Interval(interval)),
-        (None, None) => Err(Error::setup("a timer needs an `interval` or a `cron`")),
+fn schedule(options: &Options) -> Result<Schedule, Error> {
+    match (options.cron, options.cron_field, options.interval) {
+        (Some(cron), ..) => Ok(Schedule::Cron(Cron::parse(cron).map_err(Error::setup)?)),
+        (_, Some(field), _) => Ok(Schedule::Field(parse(field)?)),
+        (.., Some(interval)) => Ok(Schedule::Interval(interval)),
+        _ => Err(Error::setup("a timer needs an `interval`, a `cron` or a `cron_field`")),
     }
 }
 

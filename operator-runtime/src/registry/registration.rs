@@ -13,7 +13,7 @@ use std::{
 
 pub use operator_core::syntax::attribute::Attribute;
 use operator_core::{
-    planner::{Errors, Expect},
+    planner::{Errors, Expect, Missed},
     resource::ResourceId,
 };
 
@@ -113,6 +113,10 @@ pub struct Options {
     pub while_deleting: Option<bool>,
     pub interval: Option<Duration>,
     pub cron: Option<&'static str>,
+    pub cron_field: Option<&'static str>,
+    pub zone: Option<&'static str>,
+    pub zone_field: Option<&'static str>,
+    pub missed: Option<Missed>,
     pub initial_delay: Option<Duration>,
     pub idle: Option<Duration>,
     pub sharp: Option<bool>,

@@ -189,6 +189,12 @@ impl Scrape {
             labels,
             counts.held,
         );
+        self.gauge(
+            "tick_overdue_seconds",
+            "The longest that a timer's tick is overdue",
+            labels,
+            counts.ticks.longest_seconds(now),
+        );
         self.gauge("paused_objects", "Objects with the pause annotation", labels, counts.paused);
         self.gauge(
             "stuck_deletions",
@@ -264,6 +270,8 @@ struct Counts {
     paused: u32,
     /// The object is being deleted, and waits for the operator's finalizer.
     stuck_deletions: TimedCount,
+    /// The object has a timer, whose tick is overdue after the time that is counted.
+    ticks: TimedCount,
 }
 
 impl Counts {
@@ -289,6 +297,11 @@ impl Counts {
         self.parked += u32::from(tracked.trouble.parked);
         self.held += u32::from(tracked.trouble.held);
         self.paused += u32::from(tracked.trouble.paused);
+        if let Some(overdue_after) = tracked.trouble.tick_overdue_after
+            && tracked.is_ours()
+        {
+            self.ticks.add(Some(Time(overdue_after.get())));
+        }
         if waits_for_finalizer(tracked, finalizer) {
             self.stuck_deletions.add(deletion_time(tracked));
         }

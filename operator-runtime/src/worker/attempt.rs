@@ -128,8 +128,9 @@ fn was_told_to_stop(cluster: &Cluster, scope: &ObjectScope, run: &Run) -> bool {
 /// `last_error` and with a new time limit.
 fn on_failure_context(resource: &Resource, failed: &Context, fault: &Fault) -> Context {
     let mut call = Call::clone(&failed.call);
-    // A misuse by the handler must not also fail its `on_failure`.
+    // A misuse by the handler, or an invalid schedule, must not also fail its `on_failure`.
     call.misuse.take();
+    call.run.tick.take_if(|tick| tick.is_err());
     let timeout = resource.rules.handlers[call.run.handler].retry.timeout;
     call.run.last_error = Some(fault.message.clone());
     call.run.time_limit = Some(timeout.unwrap_or(ON_FAILURE_TIMEOUT));

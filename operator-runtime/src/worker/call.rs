@@ -11,6 +11,7 @@ use operator_core::{
     object::Object,
     planner::{Cause, Event, HandlerIndex, HandlerKind, Lifecycle, Outcome, Run},
     redact::Scrubber,
+    resource::ResourceId,
 };
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -126,6 +127,7 @@ impl Pass<'_> {
             is_partial: false,
             omissions: None,
             wait_note: if needs.member_kinds.is_empty() { None } else { Some(Arc::default()) },
+            after_success: None,
             checkpoints: None,
             dependencies: None,
         };
@@ -138,6 +140,9 @@ impl Pass<'_> {
             self.share_child_record();
             scope.parent_state = Some(self.worker_state.resources().parent_state.clone());
             scope.omissions = Some(Arc::new(Omissions::new(run.cause == Cause::Daemon)));
+        }
+        if needs.children.iter().any(ResourceId::is_job) {
+            scope.after_success = Some(Arc::default());
         }
         if needs.memo || has_children {
             let resources = self.worker_state.resources();

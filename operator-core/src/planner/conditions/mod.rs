@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use self::standing::{Group, Verdict};
 use super::{
-    Errors, FaultKind, Handler, HandlerIndex, Matcher, Outcome, Planner, Reason,
+    Errors, FaultKind, Handler, HandlerIndex, Matcher, Outcome, Planner, Reason, Tick,
     due::DueHandlers,
     memory::{Hold, Problem, Said},
     outcome::ERROR_LIMIT,
@@ -63,6 +63,10 @@ enum Wanted {
 fn reports_a_hold(stored: &Value) -> bool {
     let holds = [Hold::Undecodable, Hold::HandlerRenamed];
     holds.iter().any(|hold| stored["reason"] == hold.reason().as_str())
+}
+
+fn reports_an_invalid_schedule(stored: &Value) -> bool {
+    stored["reason"] == Tick::INVALID_SCHEDULE
 }
 
 impl<'p> Planner<'p> {
@@ -178,8 +182,14 @@ impl<'p> Planner<'p> {
     }
 
     fn wanted(&self, kind: &str, group: &Group, stored: Option<&Value>) -> Wanted {
+        // The schedule has been corrected or removed, and the next tick may be a day away.
+        let has_corrected_schedule = stored.is_some_and(reports_an_invalid_schedule)
+            && !group.has_more_than_timers
+            && group.due.is_empty()
+            && !matches!(group.newest_outcome, Some(Said::Success));
         match group.verdict(|_| true) {
             Verdict::Problem(problem) => return Wanted::False(problem.clone()),
+            _ if has_corrected_schedule => return Wanted::Removed,
             // The hold is over, and no handler will ever say anything else about this object.
             Verdict::Unknown if !group.applies() && stored.is_some_and(reports_a_hold) => {
                 return Wanted::Removed;
@@ -194,6 +204,7 @@ impl<'p> Planner<'p> {
             // Say an update handler has the condition, and the object has never been updated.
             (None, None) => Wanted::Unchanged,
             (None, Some(stored)) if stored["status"] == "True" => Wanted::True,
+            (None, Some(stored)) if reports_an_invalid_schedule(stored) => Wanted::True,
             // What is stored may be the failure of a timer, whose next tick will tell.
             (None, Some(stored)) if group.has_timer_yet_to_tick && !reports_a_hold(stored) => {
                 Wanted::Unchanged

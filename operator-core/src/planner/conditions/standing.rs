@@ -42,7 +42,7 @@ pub(super) struct Group<'m> {
     /// Some handler applies at all.
     applies: bool,
     /// Some handler other than a timer applies. A timer speaks only for the generation that it saw.
-    has_more_than_timers: bool,
+    pub(super) has_more_than_timers: bool,
     /// An update handler, a field handler or a reconciler applies.
     handles_edits: bool,
 }
@@ -224,14 +224,17 @@ impl Planner<'_> {
         shelf.any(|shelved| shelved.author == Some(index) && shelved.cause == Unstored::Untried)
     }
 
-    /// A timer keeps no record, so until its first tick a `False` from before the start may be its own.
+    /// Unless its ticks are stored, a timer does not know how its last tick before the start has
+    /// ended. So until its first tick, a `False` from before the start may be its own.
     fn may_have_failed_before(&self, timer: &Handler) -> bool {
         let stored = timer.condition.as_ref().and_then(|kind| self.stored_condition(kind));
         let is_false = stored.is_some_and(|stored| {
             stored["status"] == "False"
+                && !super::reports_an_invalid_schedule(stored)
                 && stored[OBSERVED_GENERATION].as_i64() == self.object.generation()
         });
         is_false
+            && self.memory.handlers.record().ticks_of(&timer.key).is_none()
             && self.memory.sighting.existed_at_start()
             && !self.memory.conditions.has_seen_problem()
     }

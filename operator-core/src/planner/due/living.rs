@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::Evaluation;
 use crate::planner::{
-    Cause, Handler, HandlerIndex, HandlerKind, Reason, Timer, input::FilterResult, memory::Hold,
+    Cause, Handler, HandlerIndex, HandlerKind, Reason, input::FilterResult, memory::Hold,
 };
 
 /// Whether every create handler that matches the object has finished.
@@ -29,7 +29,10 @@ impl Evaluation<'_, '_> {
                 HandlerKind::Update | HandlerKind::Field => self.update(index, handler, creation),
                 HandlerKind::Resume => self.resume(index, handler),
                 HandlerKind::Reconcile => self.reconcile(index, handler),
-                HandlerKind::Timer(timer) => self.timer(index, handler, timer, creation),
+                HandlerKind::Timer(timer) => {
+                    let may_tick = creation == Creation::Finished;
+                    self.timer(index, handler, timer, may_tick);
+                }
                 HandlerKind::Daemon { initial_delay } => {
                     self.daemon(index, handler, *initial_delay, creation);
                 }
@@ -234,33 +237,6 @@ impl Evaluation<'_, '_> {
         if entry.open.is_some() || entry.wake.is_some() {
             self.offer(index, Cause::Reconcile);
         }
-    }
-
-    fn timer(&mut self, index: HandlerIndex, handler: &Handler, timer: &Timer, creation: Creation) {
-        if !self.matches_or_forget(handler) || creation == Creation::Unfinished {
-            return;
-        }
-        let now = timer.skew(self.planner.skew).to_wall(self.planner.now);
-        let memory = &mut *self.planner.memory;
-        if !memory.handlers.has(handler) {
-            let seed = (self.object.uid(), &handler.key);
-            let crowd = if memory.sighting.existed_at_start() { Some(seed) } else { None };
-            memory.handlers.entry(handler).wake = Some(timer.first_tick(now, crowd));
-        }
-        if let Some(tick) = memory.handlers.get(handler).and_then(|entry| entry.wake)
-            && let Some(sooner) = timer.tick_after_step_back(tick, now)
-        {
-            memory.handlers.entry(handler).wake = Some(sooner);
-        }
-        if let Some(idle) = timer.idle {
-            let input = self.planner.rules.input(handler, self.object);
-            let entry = memory.handlers.entry(handler);
-            if entry.digest != Some(input) {
-                entry.digest = Some(input);
-                entry.wake = Some(entry.wake.map_or(now + idle, |tick| tick.max(now + idle)));
-            }
-        }
-        self.offer(index, Cause::Timer);
     }
 
     fn daemon(

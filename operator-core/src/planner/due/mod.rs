@@ -8,6 +8,7 @@ mod deletion;
 mod finalizer;
 mod finally;
 mod living;
+mod timer;
 
 pub use self::finalizer::ANNOUNCE_AFTER;
 use super::{
@@ -177,7 +178,7 @@ impl<'p> Evaluation<'_, 'p> {
         }
         let open = self.planner.memory.handlers.open(handler);
         open.restart();
-        // For a reconciler or a timer, another input is another change with another idempotency key.
+        // For a reconciler, another input is another change with another idempotency key.
         if !handler.kind.is_recorded() {
             open.first = None;
         }

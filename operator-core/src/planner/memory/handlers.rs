@@ -1,13 +1,19 @@
 //! Each handler's progress, and how much of that the record on the object has.
 //!
 //! Create, update, field and delete handlers are *recorded*: their entries are in the record, which
-//! outlasts the process. The entries of all other handlers are only here.
+//! outlasts the process. The entries of all other handlers are only here. A timer may have its
+//! ticks in the record too.
+
+use std::sync::Arc;
 
 use super::lean::{Lean, idle};
 use crate::{
     backoff::fingerprint,
     planner::Handler,
-    stored::record::{Entries, Entry, Progress, Record},
+    stored::{
+        record::{Entries, Entry, Progress, Record},
+        ticks::Ticks,
+    },
 };
 
 idle!(Record);
@@ -106,8 +112,14 @@ impl Handlers {
                 && open.error.is_some()
             {
                 open.restart();
-                entry.wake = None;
+                // A timer's `wake` is the tick that is to be tried again.
+                if entry.schedule.is_none() {
+                    entry.wake = None;
+                }
             }
+        }
+        if let Some(ticks) = &mut self.record.ticks {
+            Arc::make_mut(ticks).values_mut().for_each(Ticks::retry);
         }
         // The request must be taken out of the annotation, whoever wrote the rest.
         self.peers_fingerprint = 0;

@@ -105,7 +105,7 @@ impl Planner<'_> {
         }
         if asks_for_retry {
             self.memory.handlers.retry_all();
-            self.memory.handlers.record_mut().change_children(ChildRecord::forget_missing);
+            self.memory.handlers.record_mut().change_children(ChildRecord::retry);
             self.memory.outbox.release_shelf();
             self.memory.redos.release_all();
         }
@@ -183,6 +183,8 @@ impl Planner<'_> {
         record.child_notes = record.child_notes.or_else(|| known.child_notes.clone());
         record.conditions = record.conditions.or_else(|| known.conditions.clone());
         record.kept = record.kept.or_else(|| known.kept.clone());
+        record.ticks = record.ticks.or_else(|| known.ticks.clone());
+        self.forget_timers_that_differ_from(&record);
         self.memory.handlers.set_may_be_of_another_version(record.version != self.rules.version);
         *self.memory.handlers.record_mut() = record;
     }

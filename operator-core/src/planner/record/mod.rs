@@ -9,6 +9,7 @@ mod kopf;
 mod load;
 mod rekey;
 mod renames;
+mod ticks;
 mod version;
 
 pub use self::version::{Earlier, RecordedIn};

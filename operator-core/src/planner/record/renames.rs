@@ -153,6 +153,12 @@ impl Planner<'_> {
         for key in retired {
             self.memory.handlers.record_mut().entries.remove(&key);
         }
+        let timers = self.memory.handlers.record().ticks.clone();
+        for key in timers.iter().flat_map(|ticks| ticks.keys()) {
+            if self.is_retired(key) && self.rules.by_key(key).is_none() {
+                self.memory.handlers.record_mut().set_ticks(key, None);
+            }
+        }
     }
 
     /// The key of a create handler that the record names and the operator no longer has.

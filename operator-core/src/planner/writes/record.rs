@@ -84,6 +84,10 @@ impl Planner<'_> {
                 entry.done = false;
                 entry.open.get_or_insert_default();
             }
+            if let Some(ticks) = record.ticks_of(key) {
+                let ticks = ticks.with_last_unfinished();
+                record.to_mut().set_ticks(key, Some(ticks));
+            }
         }
         record
     }

@@ -74,6 +74,13 @@ groups:
           severity: warning
         annotations:
           summary: "One of {{ $labels.resource }} has waited over half an hour for the finalizer of {{ $labels.job }}; run `inspect`."
+      - alert: OperatorTickOverdue
+        expr: operator_tick_overdue_seconds > 1800
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A timer's tick for one of {{ $labels.resource }} is over half an hour late in {{ $labels.job }}; run `inspect`."
       - alert: OperatorRolloutHalted
         expr: sum by (job) (operator_rollout_halted) > 0
         for: 1m

@@ -17,6 +17,12 @@ pub(super) struct InspectedHandler {
     /// The same time, from which the table shows how long the wait is.
     #[serde(skip)]
     pub(super) next_try_at: Option<Time>,
+    /// For a timer: when its last finished tick was due.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) last_tick: Option<String>,
+    /// For a timer: when the tick that is under way was due, or the next one is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) next_tick: Option<String>,
 }
 
 impl InspectedHandler {

@@ -137,7 +137,8 @@ fn inspect_handler(
         status.state = State::of_condition(condition.reason.as_deref().unwrap_or_default());
         status.error = condition.message.filter(|message| !message.is_empty());
     }
-    if matches!(status.state, State::Unrecorded | State::Due) {
+    let lacks_its_error = status.state == State::Retrying && status.error.is_none();
+    if matches!(status.state, State::Unrecorded | State::Due) || lacks_its_error {
         add_newest_warning(&mut status, events);
     }
     InspectedHandler {
@@ -147,6 +148,8 @@ fn inspect_handler(
         last_error: status.error,
         next_try: status.next.map(|time| time.to_string()),
         next_try_at: status.next,
+        last_tick: status.last_tick.map(|time| time.to_string()),
+        next_tick: status.next_tick.map(|time| time.to_string()),
     }
 }
 

@@ -61,8 +61,16 @@ fn handler_row(object: &InspectedObject, handler: &InspectedHandler) -> Row {
         state_name(handler.state),
         handler.failures.to_string(),
         next_try(handler),
-        handler.last_error.clone().unwrap_or_default(),
+        detail(handler),
     ]
+}
+
+/// A timer's ticks, and the handler's last error.
+fn detail(handler: &InspectedHandler) -> String {
+    let last = handler.last_tick.as_ref().map(|time| format!("last tick {time}"));
+    let next = handler.next_tick.as_ref().map(|time| format!("next tick {time}"));
+    let parts: Vec<_> = [last, next, handler.last_error.clone()].into_iter().flatten().collect();
+    parts.join("; ")
 }
 
 /// The table uses the same word for a state as the JSON does.
@@ -74,7 +82,10 @@ fn state_name(state: State) -> String {
 }
 
 fn next_try(handler: &InspectedHandler) -> String {
-    // A parked handler has failed for good, and no timer will run it again.
+    // A parked handler has failed for good, so no retry is scheduled.
+    if handler.state == State::Parked && handler.next_tick.is_some() {
+        return "after `retry`, or at its next tick".into();
+    }
     if handler.state == State::Parked {
         return "after `retry` or an edit".into();
     }

@@ -191,7 +191,11 @@ impl<'a> Differ<'a> {
         match &write.effect {
             // `ensure` is for generated content, such as a password. The real run generates other
             // content than the plan did.
-            Effect::Create(child) if self.mark_on(child).is_some_and(|mark| mark.ensured) => {
+            // A Job from `once` has the same mark, but its content is the handler's.
+            Effect::Create(child)
+                if self.mark_on(child).is_some_and(|mark| mark.ensured)
+                    && child["metadata"]["annotations"][self.cluster.name.job_run()].is_null() =>
+            {
                 Some(format!("the content of {object}, which `ensure` makes anew"))
             }
             // The write puts the operator's mark on an existing object, which makes the object a

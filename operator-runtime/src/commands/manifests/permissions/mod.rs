@@ -373,7 +373,8 @@ fn writes_record_or_finalizer(spec: &ResourceSpec, handlers: &[Function]) -> boo
     // built-in handler that deletes children in other namespaces counts too.
     let is_needed_by_a_handler = handlers.iter().any(|function| {
         let kind = &function.handler.kind;
-        kind.is_recorded() || matches!(kind, HandlerKind::Daemon { .. })
+        let stores_ticks = matches!(kind, HandlerKind::Timer(timer) if timer.may_store_ticks());
+        kind.is_recorded() || stores_ticks || matches!(kind, HandlerKind::Daemon { .. })
     });
     // An operator that replaces a kopf operator takes over kopf's annotations and finalizer.
     let adopts_from_kopf = spec.rules.kopf.is_some() && spec.rules.acts();

@@ -1,0 +1,71 @@
+//! Stores a Job's outcome in its parent's record, and then lets the Job be cleaned up.
+
+use anyhow::{Context as _, Result, ensure};
+use operator_core::{
+    client::Verb,
+    object::Object,
+    planner::Cause,
+    stored::{child_record::ChildRecordChange, job_note::JobNote},
+};
+use serde_json::{Value, json};
+
+use super::TTL;
+use crate::{
+    Permanent,
+    children::client::{ChildClient, is_stale, name_of},
+    object_name::ObjectName,
+};
+
+/// The most bytes that a note takes in the record, beside the Job's name.
+const NOTE_BYTES: usize = 512;
+
+impl ChildClient {
+    /// The record's note on the Jobs of this name, which is empty if the record has none.
+    pub(super) fn job_note(&self, name: &ObjectName) -> JobNote {
+        let name = self.name_in_record(name);
+        let record = self.parent_state.lock().record.clone();
+        let stored = record.notes().jobs.iter().find(|note| note.name == name).cloned();
+        let is_timer = self.context.call.run.cause == Cause::Timer;
+        let timer = if is_timer { Some(self.handler().to_owned()) } else { None };
+        stored.unwrap_or(JobNote { name, timer, ..JobNote::default() })
+    }
+
+    /// A Job whose outcome could not be stored would run again and again, so it must not begin.
+    pub(super) fn require_room_for(&self, note: &JobNote) -> Result<()> {
+        let record = self.parent_state.lock().record.clone();
+        let is_stored = record.notes().jobs.iter().any(|stored| stored.name == note.name);
+        ensure!(
+            is_stored || record.has_room_for(note.name.len() + NOTE_BYTES),
+            Permanent::new(
+                "the parent's record has no room for the outcome of one more Job; use few names, \
+                 and tell the runs apart by the key of `once`"
+            )
+        );
+        Ok(())
+    }
+
+    /// Returns once the note is stored. A parent that is about to go may have no record any more.
+    pub(super) async fn store_job_note(&self, note: JobNote) -> Result<()> {
+        if self.can_change_record() {
+            self.change_record(ChildRecordChange::JobEnded(note.into())).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives a Job its TTL. The patch has a field manager of its own, so a later apply of the Job
+    /// without a TTL leaves the TTL alone.
+    pub(super) async fn set_ttl(&self, job: &Object, ttl: &Value) -> Result<()> {
+        let name = name_of(job);
+        // The Job is about to be deleted, and that is no rival's doing.
+        self.release_brake(&name);
+        if ttl.is_null() || job.value()["spec"][TTL] == *ttl || !self.can_change_record() {
+            return Ok(());
+        }
+        let patch = json!({"metadata": {"uid": job.uid()}, "spec": {TTL: ttl}});
+        match self.write(Verb::AMEND, &self.path(&name), &patch, Some(job)).await {
+            Err(failure) if !is_stale(&failure) => Err(failure)
+                .with_context(|| format!("cannot give {} its TTL", self.describe(&name))),
+            _ => Ok(()),
+        }
+    }
+}
