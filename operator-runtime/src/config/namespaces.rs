@@ -88,6 +88,7 @@ impl NamespaceFilter {
         } else if flags.len() <= LONGEST_IN_A_LEASE {
             flags
         } else {
+            // The flags go in as the salt, so there is no value to digest.
             let digest = DigestKey::default().salted(&flags).of(None).to_hex();
             format!("a long list of namespaces ({digest})")
         }

@@ -23,6 +23,7 @@ pub fn text(path: &Path) -> Result<String, AuthError> {
     if bytes.len() as u64 > FILE_LIMIT {
         return Err(error_in(path, "it is larger than 16 MiB"));
     }
+    // `decode` switches to UTF-16 if it finds that byte order mark.
     let (text, _encoding, is_malformed) = UTF_8.decode(&bytes);
     if is_malformed {
         return Err(error_in(path, "it is not text; save it as UTF-8"));

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::request::Request;
 use crate::{cluster::Cluster, registry::Registry};
 
-/// How long a review waits for an operator that has just started to learn its own user name.
+/// How long a review waits for the operator's own user name, which is unknown just after the start.
 const IDENTITY_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Whether the update from `old` to `new` is one of the three kinds.

@@ -1,9 +1,9 @@
 //! Finds the *symptoms* of an object, for `inspect`: the problems that no handler's state shows.
 //!
-//! There are three sources. A status condition may be `False`, and if several handlers share the
+//! There are four sources. A status condition may be `False`, and if several handlers share the
 //! condition, it does not say which handler fails. An Event may warn that another controller keeps
-//! undoing the operator's writes, although no handler fails. And a deletion may be waiting for
-//! another controller's finalizer.
+//! undoing the operator's writes, although no handler fails. A paced restart may be waiting.
+//! And a deletion may be waiting for another controller's finalizer.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -159,6 +159,8 @@ mod tests {
     #[test]
     fn a_handler_that_waits_does_not_excuse_anothers_failure() {
         let waiting = InspectedHandler {
+            last_tick: None,
+            next_tick: None,
             handler: "provision/create".into(),
             state: State::Waiting,
             failures: 0,

@@ -13,9 +13,10 @@ pub(super) struct Change {
     /// `kind/name`
     pub(super) object: String,
     pub(super) removes: Vec<Removed>,
-    /// The object is terminating. Without the finalizer, the server deletes the object, and its
-    /// delete handlers never run.
-    pub(super) deleting: bool,
+    /// The object is terminating and this change removes our finalizer from it, so its delete
+    /// handlers will never run.
+    #[serde(rename = "deleting")]
+    pub(super) skips_delete_handlers: bool,
     /// Why the write failed, if it did.
     pub(super) error: Option<String>,
 }
@@ -69,7 +70,7 @@ fn row(change: &Change, options: &Options<'_>) -> [String; 4] {
     let removed = if options.dry_run { "would be removed" } else { "removed" };
     let result = match &change.error {
         Some(error) => format!("FAILED: {error}"),
-        None if change.deleting => {
+        None if change.skips_delete_handlers => {
             format!("{removed}; the object goes without its delete handlers")
         }
         None => removed.to_owned(),

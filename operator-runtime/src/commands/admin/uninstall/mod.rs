@@ -202,7 +202,7 @@ async fn free(
         namespace: object.namespace().map(str::to_owned),
         object: kind_and_name(&object),
         removes,
-        deleting: object.is_deleting() && patch.finalizers.is_some(),
+        skips_delete_handlers: object.is_deleting() && patch.finalizers.is_some(),
         error: None,
     };
     if !options.dry_run {

@@ -75,7 +75,7 @@ async fn delete(context: &CommandContext, kind: &str, name: &str, options: &Opti
         namespace: None,
         object: format!("{kind}/{name}"),
         removes: vec![Removed::Webhooks],
-        deleting: false,
+        skips_delete_handlers: false,
         error: None,
     };
     if options.dry_run {
