@@ -19,7 +19,7 @@ use operator_core::{
     planner::{Related, Trigger},
     stored::lease::Mode,
     time::Time,
-    workloads::pacing::{Turns, WorkloadRef},
+    workloads::pacing::Turns,
 };
 
 use self::review::Reviewer;
@@ -40,6 +40,7 @@ pub(crate) async fn run(cluster: Arc<Cluster>) -> Error {
         cluster: &cluster,
         reviewer: Reviewer::new(&cluster),
         announced: Turns::default(),
+        obstacle_changes: 0,
         was_failing: false,
         retry_at: None,
         reported: None,
@@ -71,6 +72,8 @@ struct Pacer<'a> {
     reviewer: Reviewer<'a>,
     /// The turns as they were when handlers were last woken for them.
     announced: Turns,
+    /// How often the pause and the halt had changed by then.
+    obstacle_changes: u64,
     /// The Lease could not be read or written then.
     was_failing: bool,
     /// When to read the Lease again, after a request for it has failed.
@@ -139,7 +142,7 @@ impl Pacer<'_> {
             line.retain(|waiter| waiter.is_wanted(cluster));
         }
         let mut to_wake = line.take_due_alarms(now);
-        if obstacles(&turns) != obstacles(&self.announced) {
+        if known.obstacle_changes != self.obstacle_changes {
             // Each waiting parent's condition gets another reason.
             to_wake.extend(line.waiters().cloned());
         }
@@ -160,14 +163,10 @@ impl Pacer<'_> {
 
         wake(cluster, &to_wake);
         self.announced = turns;
+        self.obstacle_changes = known.obstacle_changes;
         self.was_failing = known.failure.is_some();
         next
     }
-}
-
-/// Whether the rollout is paused, and which workload has halted it.
-fn obstacles(turns: &Turns) -> (bool, Option<&WorkloadRef>) {
-    (turns.paused, turns.halted_by())
 }
 
 fn wake(cluster: &Cluster, waiters: &[Waiter]) {

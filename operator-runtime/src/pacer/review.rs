@@ -203,8 +203,8 @@ impl TurnInReview<'_> {
             _ if is_halted && !self.turn.halted => (
                 "RolloutHalted",
                 format!(
-                    "{workload} is not ready {timeout} after its restart last made progress, so no \
-                     further restart begins; repair it, or roll the release back"
+                    "the restart of {workload} has made no progress for {timeout}, so no further \
+                     restart begins; repair it, or roll the release back"
                 ),
             ),
             _ if self.turn.halted && !is_halted => {

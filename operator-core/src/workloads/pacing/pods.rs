@@ -20,6 +20,8 @@ pub struct PodCounts {
     pub available: u64,
     /// How many pods a StatefulSet's `partition` leaves on their old template.
     pub partition: u64,
+    /// Its controller does not replace outdated pods: it is `OnDelete`, or a paused Deployment.
+    pub is_held: bool,
 }
 
 impl PodCounts {
@@ -30,6 +32,7 @@ impl PodCounts {
         // The server leaves out a count that is zero.
         let count = |field: &str| status[field].as_u64().unwrap_or(0);
         let is_observed = status["observedGeneration"].as_i64() == workload.generation();
+        let is_held = spec["updateStrategy"]["type"] == "OnDelete" || spec["paused"] == true;
         if workload.kind() == Some("DaemonSet") {
             return Self {
                 is_observed,
@@ -38,6 +41,7 @@ impl PodCounts {
                 updated: count("updatedNumberScheduled"),
                 available: count("numberAvailable"),
                 partition: 0,
+                is_held,
             };
         }
         Self {
@@ -47,6 +51,7 @@ impl PodCounts {
             updated: count("updatedReplicas"),
             available: count("availableReplicas"),
             partition: spec["updateStrategy"]["rollingUpdate"]["partition"].as_u64().unwrap_or(0),
+            is_held,
         }
     }
 

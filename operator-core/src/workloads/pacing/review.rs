@@ -6,12 +6,12 @@
 //! | The workload | Its turn |
 //! |---|---|
 //! | Has the turn's template on every pod, and all pods are ready | Ends |
-//! | Has halted the rollout, and is healthy again | Goes on, and the halt ends |
+//! | Has halted the rollout, and is healthy again and held | Goes on, and the halt ends |
 //! | Has made progress | Goes on, with its time starting anew |
 //! | Has made no progress for less than the timeout | Goes on |
-//! | Is healthy, so its own handler holds it up | Is given back |
+//! | Is healthy and held, as by the handler of `Members` | Is given back |
 //! | Was unready before its turn, or never got the turn's template | Is given back |
-//! | Is unready | Halts the rollout |
+//! | Is unready, or its controller cannot make the new pods | Halts the rollout |
 
 use std::time::Duration;
 
@@ -58,15 +58,17 @@ impl Turn {
         next.unready_before &= !is_healthy;
         if self.progressed_at > now + LARGEST_SKEW {
             next.progressed_at = now;
-        } else if self.halted && is_healthy {
+        } else if self.halted && is_healthy && pods.is_held {
             next.halted = false;
             next.progressed_at = now;
         } else if has_target && pods.progress() > self.progress {
             next.progress = pods.progress();
             next.progressed_at = now;
         } else if now >= times_out_at && !self.halted {
-            let has_restarted_nothing = !has_target && !self.committed;
-            if pods.is_healthy() || self.unready_before || has_restarted_nothing {
+            let has_restarted_nothing = !has_target && !self.binding;
+            // A Deployment whose new pods are refused, as by a quota, still looks healthy.
+            let is_held_up = pods.is_healthy() && (pods.is_held || !has_target);
+            if is_held_up || self.unready_before || has_restarted_nothing {
                 return Review::GivenBack;
             }
             next.halted = true;

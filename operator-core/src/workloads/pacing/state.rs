@@ -22,15 +22,20 @@ use crate::{
     object::Object,
 };
 
-/// Changes with each edit of a parent's spec, and with nothing else.
+/// Shows whether a parent's spec has been edited.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum ParentVersion {
     /// The generation of a custom resource that has a status subresource.
     Generation(i64),
-    /// A digest of any other parent's content. Such a parent has no generation, or has one that the
-    /// operator's own writes raise too.
-    Content(Digest),
+    /// Any other parent has no generation, or has one that the operator's own writes raise too.
+    Content {
+        /// The digest of all but its `metadata` and `status`. A new chart labels all parents anew,
+        /// and that is no edit.
+        body: Digest,
+        /// Differs if the body was digested with another key or UID.
+        salt: Digest,
+    },
 }
 
 /// The annotation's value, as JSON.
@@ -49,7 +54,7 @@ pub struct TemplateState {
     /// The parent as it was at the last apply.
     pub parent: ParentVersion,
     /// A restart was asked for, and some pods are still to restart. Only `Members` stores this,
-    /// since the controller of any other workload needs no leave to restart its pods.
+    /// since the controller of any other workload needs no permission to restart its pods.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub asked: bool,
     /// The time of the last `kubectl rollout restart` that `Members` has seen.
@@ -76,16 +81,27 @@ pub struct Observation<'a> {
 
 impl ParentVersion {
     /// The version of `parent`. `digester` is that of the parent's record.
-    pub fn of(
-        parent: &Object,
-        has_reliable_generation: bool,
-        digester: Digester<'_>,
-        operator: &OperatorName,
-    ) -> Self {
-        let with_status = false;
-        match parent.generation() {
-            Some(generation) if has_reliable_generation => Self::Generation(generation),
-            _ => Self::Content(parent.digest(digester, operator, with_status)),
+    pub fn of(parent: &Object, has_reliable_generation: bool, digester: Digester<'_>) -> Self {
+        if let Some(generation) = parent.generation()
+            && has_reliable_generation
+        {
+            return Self::Generation(generation);
+        }
+        let mut body = parent.value().as_object().cloned().unwrap_or_default();
+        body.retain(|member, _| !["apiVersion", "metadata", "status"].contains(&member.as_str()));
+        Self::Content { body: digester.of(Some(&body.into())), salt: digester.of(None) }
+    }
+
+    /// Versions that cannot be compared show no edit: those from before a restore, a new digest key,
+    /// or a release that gives the kind a status subresource. Each of these comes to all parents at
+    /// once.
+    fn is_edit_of(self, before: Self) -> bool {
+        match (self, before) {
+            (Self::Generation(now), Self::Generation(before)) => now > before,
+            (Self::Content { body, salt }, Self::Content { body: old_body, salt: old_salt }) => {
+                salt == old_salt && body != old_body
+            }
+            _ => false,
         }
     }
 }
@@ -126,7 +142,7 @@ impl TemplateState {
             seen.restarted_at.is_some() && seen.restarted_at != self.restarted_at.as_deref();
         let mut next = Self::first(seen, true);
         next.asked = (self.asked || has_run_kubectl) && !seen.is_rolled_out;
-        if desired != desired_before && seen.parent != self.parent {
+        if desired != desired_before && seen.parent.is_edit_of(self.parent) {
             next.asked = true;
         } else if desired != self.applied {
             // A release that changes both a ConfigMap and the image is not urgent: the new settings
@@ -145,6 +161,8 @@ impl TemplateState {
     /// Notes that `target` is applied now. It is the waiting template, its urgent part, or the
     /// template that the workload has anyway.
     pub fn apply(&mut self, target: TemplateDigest) {
+        // Nobody has asked for this template, so its pods restart only in a turn.
+        self.asked &= target.pod == self.applied.pod;
         self.applied = target;
         self.waiting.take_if(|waiting| *waiting == target);
         self.urgent &= self.waiting.is_some_and(|waiting| waiting.data != target.data);

@@ -117,7 +117,7 @@ pub fn replace(workload: &mut Value, spec: &Value) {
 }
 
 /// Gives `workload` the annotations from `restart_on` that `desired` has, in place of its own.
-pub fn take_over_data(workload: &mut Value, desired: &Value) {
+pub fn copy_restart_on(workload: &mut Value, desired: &Value) {
     take_data_annotations(workload);
     let data = take_data_annotations(&mut desired.clone());
     if data != json!({}) {

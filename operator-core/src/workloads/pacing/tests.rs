@@ -3,7 +3,9 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{children::field_set::extract, name::OperatorName, time::Time};
+use crate::{
+    children::field_set::extract, json::digest::DigestKey, name::OperatorName, time::Time,
+};
 
 fn workload(image: &str, data: &str) -> Value {
     let metadata = json!({"annotations": {"restart-on.secret.tls": data}});
@@ -51,6 +53,33 @@ fn a_restart_is_asked_for_or_waits_or_is_urgent_by_what_has_changed_together() {
 }
 
 #[test]
+fn what_comes_to_all_parents_at_once_is_no_edit() {
+    let key = DigestKey::default();
+    let content = |uid, label, size| {
+        let parent = json!({"metadata": {"labels": {"chart": label}}, "spec": {"size": size}});
+        ParentVersion::of(&parent.into(), false, key.salted(uid))
+    };
+    let is_asked_for = |before, parent| {
+        let state = TemplateState::first(&Observation { parent: before, ..seen("a1", 1) }, true);
+        state.after(&Observation { parent, ..seen("b1", 1) }).asked
+    };
+    assert!(is_asked_for(content("u", "1", 1), content("u", "1", 2)));
+    assert!(!is_asked_for(content("u", "1", 1), content("u", "2", 1)));
+    assert!(!is_asked_for(content("u", "1", 1), content("restored", "1", 1)));
+    assert!(!is_asked_for(content("u", "1", 1), ParentVersion::Generation(1)));
+    assert!(!is_asked_for(ParentVersion::Generation(5), ParentVersion::Generation(1)));
+}
+
+#[test]
+fn a_release_that_gets_its_turn_during_an_edit_is_not_asked_for() {
+    let state = TemplateState::first(&seen("a1", 1), true).after(&seen("b1", 2));
+    let mut state = state.after(&Observation { is_rolled_out: false, ..seen("c1", 2) });
+    assert!(state.asked);
+    state.apply(digest("c1"));
+    assert!(!state.asked);
+}
+
+#[test]
 fn the_first_annotation_from_restart_on_changes_only_the_data() {
     let without = json!({"spec": {"template": {"metadata": {}, "spec": {"image": "a"}}}});
     let without = TemplateDigest::of(&without);
@@ -73,12 +102,29 @@ fn only_our_own_fields_of_a_template_are_applied_again() {
     assert_eq!(extract(&live, &ours), json!({"containers": [own], "finalizers": ["b"]}));
 }
 
-const READY: PodCounts =
-    PodCounts { is_observed: true, wanted: 2, existing: 2, updated: 2, available: 2, partition: 0 };
+const READY: PodCounts = PodCounts {
+    is_observed: true,
+    wanted: 2,
+    existing: 2,
+    updated: 2,
+    available: 2,
+    partition: 0,
+    is_held: false,
+};
 
 /// Asks for `a1` to become `desired`, for the workload `name`, with a limit of two.
 fn request(turns: &mut Turns, name: &str, desired: &str, window: &WindowState) -> Answer {
-    let request = Request {
+    request_with(turns, name, desired, window, |_| {})
+}
+
+fn request_with(
+    turns: &mut Turns,
+    name: &str,
+    desired: &str,
+    window: &WindowState,
+    change: impl FnOnce(&mut Request<'_>),
+) -> Answer {
+    let mut request = Request {
         workload: &WorkloadRef { name: name.into(), ..WorkloadRef::default() },
         parent: &ParentRef { resource: "r".into(), key: name.into(), uid: name.into() },
         applied: digest("a1"),
@@ -88,7 +134,18 @@ fn request(turns: &mut Turns, name: &str, desired: &str, window: &WindowState) -
         window,
         now: Time(0),
     };
+    change(&mut request);
     turns.request(&request, 2, 0)
+}
+
+#[test]
+fn a_corrected_certificate_does_not_take_a_waiting_release_along() {
+    let closed = WindowState::ClosedUntil(Time(9));
+    let mut turns = Turns::default();
+    assert_eq!(request(&mut turns, "x", "b2", &closed).target, digest("a2"));
+    turns.turns[0].halted = true;
+    let answer = request_with(&mut turns, "x", "b3", &closed, |it| it.applied = digest("a2"));
+    assert_eq!(answer.target, digest("a3"));
 }
 
 #[test]
@@ -142,7 +199,10 @@ fn a_turn_at_its_timeout_halts_only_if_the_restart_is_to_blame() {
     assert_eq!(review(&halted, "b1", crashing), Review::Unchanged);
     assert_eq!(review(&halted, "b1", READY), Review::Finished);
     assert_eq!(review(&turn, "a1", crashing), Review::GivenBack);
-    assert_eq!(review(&turn, "b1", PodCounts { updated: 0, ..READY }), Review::GivenBack);
+    let refused = PodCounts { updated: 0, ..READY };
+    assert_eq!(review(&turn, "b1", refused), Review::Changed(halted.clone().into()));
+    assert_eq!(review(&halted, "b1", refused), Review::Unchanged);
+    assert_eq!(review(&turn, "b1", PodCounts { is_held: true, ..refused }), Review::GivenBack);
     let unready_before = Turn { unready_before: true, ..turn.clone() };
     assert_eq!(review(&unready_before, "b1", crashing), Review::GivenBack);
     let progressed = Turn { progress: 2, progressed_at: timeout, ..turn.clone() };

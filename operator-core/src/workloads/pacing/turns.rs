@@ -64,7 +64,7 @@ pub struct ParentRef {
     pub uid: String,
 }
 
-/// One workload's leave to restart its pods.
+/// One workload's permission to restart its pods.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Turn {
@@ -80,7 +80,7 @@ pub struct Turn {
     pub urgent_only: bool,
     /// The turn holds although the workload may not have `target` yet: a person has released the
     /// workload, or an earlier template of this turn has restarted pods.
-    pub committed: bool,
+    pub binding: bool,
     /// The workload has been unready since before its turn, so the restart is not to blame.
     pub unready_before: bool,
     /// The workload has not become ready in time.
@@ -245,12 +245,12 @@ impl Turns {
 
     /// Gives a workload a turn whatever the limit, the window, the halt and the pause say, for
     /// `rollout release`. Returns `false` if the Lease is full.
-    pub fn release(&mut self, request: &Request<'_>) -> bool {
+    pub fn force(&mut self, request: &Request<'_>) -> bool {
         self.give_back(request.workload);
         if self.turns.len() >= MOST_TURNS {
             return false;
         }
-        self.turns.push(Turn { committed: true, ..Turn::new(request, request.desired) });
+        self.turns.push(Turn { binding: true, ..Turn::new(request, request.desired) });
         true
     }
 
@@ -269,7 +269,8 @@ impl Turns {
         let own = self.turns.iter_mut().find(|turn| turn.workload == *request.workload);
         let target = match (own, allowed) {
             (Some(turn), _) if turn.has_begun(request.applied) => {
-                let is_fix = turn.halted && turn.desired != request.desired;
+                // New data, such as a corrected certificate, must not take a waiting release along.
+                let is_fix = turn.halted && turn.desired.pod != request.desired.pod;
                 turn.urgent_only &= obstacle.is_some() && !is_fix;
                 let target = if turn.urgent_only {
                     allowed.unwrap_or(request.applied)
@@ -277,7 +278,7 @@ impl Turns {
                     request.desired
                 };
                 turn.retarget(target, request.desired, request.now);
-                turn.committed = true;
+                turn.binding = true;
                 target
             }
             (Some(turn), Some(target)) => {
@@ -345,7 +346,7 @@ impl Turn {
             target,
             desired: request.desired,
             urgent_only: false,
-            committed: false,
+            binding: false,
             unready_before: !request.pods.is_healthy(),
             halted: false,
             progress: 0,
@@ -354,7 +355,7 @@ impl Turn {
     }
 
     fn has_begun(&self, applied: TemplateDigest) -> bool {
-        self.committed || self.target == applied
+        self.binding || self.target == applied
     }
 
     /// The pods start over with a new template, so their time does too.

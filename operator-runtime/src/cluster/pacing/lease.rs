@@ -110,7 +110,12 @@ impl TurnsAccess<'_> {
         let version = lease["metadata"]["resourceVersion"].as_str().map(Into::into);
         let pacing = &self.cluster.pacing;
         pacing.has_turns.store(!turns.turns.is_empty(), Ordering::Relaxed);
-        *pacing.known.lock() = KnownLease { was_read: true, version, turns, failure: None };
+        let mut known = pacing.known.lock();
+        let has_other_obstacles =
+            turns.paused != known.turns.paused || turns.halted_by() != known.turns.halted_by();
+        let obstacle_changes = known.obstacle_changes + u64::from(has_other_obstacles);
+        *known = KnownLease { was_read: true, version, turns, obstacle_changes, failure: None };
+        drop(known);
         pacing.request_round();
         Ok(())
     }

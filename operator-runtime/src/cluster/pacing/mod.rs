@@ -51,6 +51,9 @@ pub(crate) struct KnownLease {
     /// Its `resourceVersion`; `None` if there is no Lease.
     pub(crate) version: Option<String>,
     pub(crate) turns: Turns,
+    /// Counts the changes of the pause and the halt. A handler may have seen a pause that has ended
+    /// again before the pacer looks.
+    pub(crate) obstacle_changes: u64,
     /// Why the last request for the Lease has failed. `turns` may then be out of date, and no
     /// workload counts as holding a turn.
     pub(crate) failure: Option<String>,

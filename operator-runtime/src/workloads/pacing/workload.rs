@@ -116,7 +116,7 @@ impl<'a> PacedWorkload<'a> {
                 None => target = seen.desired,
             }
             if target.data != applied_before.data {
-                template::take_over_data(&mut body, &desired);
+                template::copy_restart_on(&mut body, &desired);
             }
         }
         state.apply(target);
@@ -166,7 +166,7 @@ impl<'a> PacedWorkload<'a> {
         };
         Observation {
             desired: TemplateDigest::of(desired),
-            parent: ParentVersion::of(parent, has_reliable_generation, digester, self.operator()),
+            parent: ParentVersion::of(parent, has_reliable_generation, digester),
             restarted_at,
             is_rolled_out: pods_of(live).is_rolled_out(),
         }

@@ -137,7 +137,7 @@ fn release_workload(turns: &mut Turns, workload: &Workload) -> bool {
         return true;
     }
     let state = &workload.state;
-    turns.release(&Request {
+    turns.force(&Request {
         workload: &workload.name,
         parent: &workload.parent,
         applied: state.applied,
