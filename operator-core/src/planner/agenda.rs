@@ -138,6 +138,7 @@ impl Planner<'_> {
 
     /// No handler starts and the finalizer is left alone, but finished work is still stored.
     fn agenda_while_paused(&mut self, matcher: &mut dyn Matcher) -> Agenda {
+        self.forget_timers_that_skip();
         if let OutboxWrite::Now(write) = self.next_outbox_write(None, matcher) {
             return Agenda::writing(write);
         }

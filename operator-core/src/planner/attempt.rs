@@ -279,7 +279,14 @@ impl Planner<'_> {
                 entry.done = true;
                 if let Some(Ok(tick)) = &run.tick {
                     let ended = timer.skew(self.skew).to_wall(outcome.ended);
-                    entry.wake = Some(timer.tick_after(&tick.period, tick.due, ended));
+                    let schedule = Some(tick.period.digest());
+                    // A schedule that was edited during the tick starts from now.
+                    entry.wake = Some(if entry.schedule == schedule {
+                        timer.tick_after(&tick.period, tick.due, ended)
+                    } else {
+                        tick.period.after(ended)
+                    });
+                    entry.schedule = schedule;
                 }
             }
             _ => entry.done = true,

@@ -158,8 +158,14 @@ impl Timer {
         let cron = match &self.schedule {
             Schedule::Interval(interval) => return Ok(Period::Interval(*interval)),
             Schedule::Cron(cron) => cron.clone(),
-            Schedule::Field(path) => Cron::parse(&text_in(path)?.unwrap_or_default())
-                .map_err(|why| format!("{path}: {why}"))?,
+            Schedule::Field(path) => {
+                let text = text_in(path)?.unwrap_or_default();
+                // Once that year is over, the ticks would stop in silence.
+                if text.split_whitespace().count() > 6 {
+                    return Err(format!("{path} has more than six fields; leave out the year"));
+                }
+                Cron::parse(&text).map_err(|why| format!("{path}: {why}"))?
+            }
         };
         if let Some(path) = &self.zone_field
             && let Some(zone) = text_in(path)?

@@ -87,7 +87,8 @@ pub enum ChildRecordChange {
     Carry(String, Value),
     /// The new child of this name has the carried fields, so they need not be stored any longer.
     CarriedOver(String),
-    /// The handler has deleted or released this child, so all notes on the child are dropped.
+    /// The handler has deleted or released this child, so the notes on it are dropped. A Job's
+    /// outcome stays.
     Removed(String),
     /// Replaces the note with this name in [`ChildNotes::jobs`].
     JobEnded(Box<JobNote>),
@@ -212,7 +213,7 @@ mod tests {
         }
         record.apply(ChildRecordChange::Missing("secrets/a/gone".into()));
         assert!(record.notes().mention("secrets/a/gone"));
-        record.forget_missing();
+        record.retry();
         assert!(record.notes().mention("secrets/a/there"));
         assert!(!record.notes().mention("secrets/a/gone"));
     }

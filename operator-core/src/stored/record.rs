@@ -20,7 +20,7 @@ use serde_json::Value;
 
 use super::{
     child_record::{ChildNotes, ChildRecord},
-    ticks::Ticks,
+    ticks::{BegunTick, Ticks},
 };
 use crate::{
     json::digest::Digest,
@@ -183,6 +183,9 @@ pub struct Progress {
     /// In the entry of a `finally` function: how the change that it follows has ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ending: Option<Ending>,
+    /// For a timer: the tick that the attempts are for. The record has it in [`Ticks`].
+    #[serde(skip)]
+    pub tick: Option<BegunTick>,
     /// When a waiting handler is polled again. It is not stored, so that waiting costs no writes.
     #[serde(skip)]
     pub poll: Option<Time>,
@@ -194,7 +197,8 @@ impl Progress {
     pub(crate) fn restart(&mut self) {
         let steps = std::mem::take(&mut self.steps);
         let first = self.first.or(self.since);
-        *self = Self { steps, first, key: self.key.take(), ending: self.ending, ..Self::default() };
+        let Self { ending, tick, .. } = *self;
+        *self = Self { steps, first, key: self.key.take(), ending, tick, ..Self::default() };
     }
 
     /// Converts the times between the steady clock and the wall clock. The idempotency key must not

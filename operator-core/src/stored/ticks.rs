@@ -38,6 +38,16 @@ pub enum TickTrouble {
     },
 }
 
+/// A tick that has had an attempt, and has not succeeded.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct BegunTick {
+    /// The time that it is for. Its idempotency key is made of this, so neither an edit nor a step of
+    /// the clock may move it.
+    pub scheduled: Time,
+    /// Its last attempt has returned `Waiting`.
+    pub is_waiting: bool,
+}
+
 impl Ticks {
     /// For the command `retry`: a tick that has failed for good is due again.
     pub(crate) fn retry(&mut self) {

@@ -299,6 +299,8 @@ impl Counts {
         self.paused += u32::from(tracked.trouble.paused);
         if let Some(overdue_after) = tracked.trouble.tick_overdue_after
             && tracked.is_ours()
+            // The call may be that very tick. `running_oldest_seconds` shows a call that hangs.
+            && !matches!(entry.queue_state, QueueState::Running(_))
         {
             self.ticks.add(Some(Time(overdue_after.get())));
         }

@@ -14,6 +14,7 @@ use super::Evaluation;
 use crate::{
     json::digest::DigestKey,
     planner::{Cause, Handler, HandlerIndex, Timer, input::FilterResult, timer::Period},
+    stored::record::Entry,
     time::Time,
 };
 
@@ -77,13 +78,16 @@ impl Evaluation<'_, '_> {
         self.offer(index, Cause::Timer);
     }
 
-    /// A new schedule starts from now, so an edit causes no tick. A tick that is due already stays.
+    /// A new schedule starts from now, so an edit causes no tick. A tick that is due already and has
+    /// not failed is finished first, and the entry has the old schedule until then.
     fn follow_schedule(&mut self, handler: &Handler, timer: &Timer, period: &Period, now: Time) {
         let schedule = Some(period.digest());
         let entry = self.planner.memory.handlers.entry(handler);
         let Some(tick) = entry.wake else { return };
-        let has_failed = entry.open.as_ref().is_some_and(|open| open.parked);
+        let begun = entry.open.as_ref().and_then(|open| open.tick);
+        let has_failed = begun.is_some_and(|begun| !begun.is_waiting);
         if entry.schedule != schedule && (tick > now || has_failed) {
+            entry.schedule = schedule;
             entry.open = None;
             entry.done &= !has_failed;
             entry.wake = Some(match period {
@@ -94,36 +98,49 @@ impl Evaluation<'_, '_> {
         } else if let Some(sooner) = timer.tick_after_step_back(period, tick, now) {
             entry.wake = Some(sooner);
         }
-        entry.schedule = schedule;
     }
 
-    /// With the option `idle`, each change of the object puts off a tick that has not begun.
+    /// With the option `idle`, each change of the object puts off a tick that is not `Waiting`.
     fn wait_for_idleness(&mut self, handler: &Handler, timer: &Timer, now: Time) {
         let Some(idle) = timer.idle else { return };
         let input = Some(self.planner.rules.input(handler, self.object));
+        let idle_at = self.planner.now + idle;
+        let is_stored = self.planner.memory.handlers.record().ticks_of(&handler.key).is_some();
         let entry = self.planner.memory.handlers.entry(handler);
-        let is_resumed = entry.digest.is_none() && entry.open.is_some();
-        if entry.digest != input && !is_resumed {
+        let is_first_sight = entry.digest.is_none();
+        if std::mem::replace(&mut entry.digest, input) == input || is_waiting(entry) {
+            return;
+        }
+        if is_first_sight && is_stored && entry.wake <= Some(now) {
+            // The last process may have died in this tick, so the tick keeps its time and its key.
+            entry.open.get_or_insert_default().next = Some(idle_at);
+        } else {
             entry.wake = entry.wake.max(Some(now + idle));
         }
-        entry.digest = input;
     }
 
     /// Moves on to the latest tick that has come, by the table at the top of the file.
     fn catch_up(&mut self, handler: &Handler, timer: &Timer, period: &Period, now: Time) {
         let entry = self.planner.memory.handlers.entry(handler);
         let Some(tick) = entry.wake else { return };
-        if entry.open.as_ref().is_some_and(|open| open.waiting) {
+        if is_waiting(entry) || entry.schedule != Some(period.digest()) {
             return;
         }
         let latest = if tick < now { period.latest(tick, now) } else { tick };
         entry.wake = Some(latest);
         if latest > tick {
             entry.open.take_if(|open| open.parked);
+            if let Some(open) = &mut entry.open {
+                open.tick = None;
+            }
         }
         if entry.open.as_ref().is_some_and(|open| open.parked) {
             let next = timer.skew(self.planner.skew).to_steady(period.after(latest));
             self.due.wake = Time::sooner(self.due.wake, Some(next));
         }
     }
+}
+
+fn is_waiting(entry: &Entry) -> bool {
+    entry.open.as_ref().and_then(|open| open.tick).is_some_and(|tick| tick.is_waiting)
 }

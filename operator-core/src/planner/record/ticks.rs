@@ -7,7 +7,7 @@ use crate::{
     planner::{Handler, HandlerKind, Missed, Planner, Run, Tick, Timer, timer::Period},
     stored::{
         record::{Entry, Progress, Record},
-        ticks::{TickTrouble, Ticks},
+        ticks::{BegunTick, TickTrouble, Ticks},
     },
     time::Time,
 };
@@ -50,12 +50,17 @@ impl Planner<'_> {
         let now = timer.skew(self.skew).to_wall(self.now);
         let mut tick = on_own_clock(stored.next);
         let is_missed = tick <= now;
+        let is_overtaken = period.latest(tick, now) > tick;
         let mut open = None;
         match &stored.trouble {
             Some(TickTrouble::Waiting) => {
-                open = Some(Progress { waiting: true, ..Progress::default() });
+                let tick = Some(BegunTick { scheduled: stored.next, is_waiting: true });
+                open = Some(Progress { waiting: true, tick, ..Progress::default() });
             }
-            Some(TickTrouble::Retrying) => open = Some(Progress::default()),
+            Some(TickTrouble::Retrying) if !is_overtaken => {
+                let tick = Some(BegunTick { scheduled: stored.next, is_waiting: false });
+                open = Some(Progress { tick, ..Progress::default() });
+            }
             Some(TickTrouble::Failed { error, reason }) if !is_missed => {
                 tick = stored.last.map_or(now, on_own_clock);
                 open = Some(Progress {
@@ -64,6 +69,7 @@ impl Planner<'_> {
                     reason: reason.clone(),
                     failures: 1,
                     parked: true,
+                    tick: stored.last.map(|scheduled| BegunTick { scheduled, is_waiting: false }),
                     ..Progress::default()
                 });
             }
@@ -89,9 +95,13 @@ impl Planner<'_> {
             Err(why) => return Some(Err(why)),
         };
         let due = self.memory.handlers.get(handler)?.wake?;
-        let scheduled = match &period {
+        let begun = self.memory.handlers.progress(handler).and_then(|open| open.tick);
+        let scheduled = match (begun, &period) {
+            (Some(begun), _) => begun.scheduled,
             // `idle` has put the tick off, perhaps by another time after a restart.
-            Period::Cron(cron) if timer.idle.is_some() => cron.last_until(due.0).map_or(due, Time),
+            (None, Period::Cron(cron)) if timer.idle.is_some() => {
+                cron.last_until(due.0).map_or(due, Time)
+            }
             _ => timer.skew_of_wall_clock(self.skew).to_wall(due),
         };
         Some(Ok(Tick { scheduled, due, period }))
@@ -103,6 +113,9 @@ impl Planner<'_> {
         if let HandlerKind::Timer(timer) = &handler.kind
             && let Some(Ok(tick)) = &run.tick
         {
+            if let Some(open) = &mut self.memory.handlers.entry(handler).open {
+                open.tick = Some(BegunTick { scheduled: tick.scheduled, is_waiting: open.waiting });
+            }
             let has_ended = self.memory.handlers.progress(handler).is_none_or(|open| open.parked);
             let ended = if has_ended { Some(tick.scheduled) } else { None };
             self.store_ticks(handler, timer, &tick.period, ended);
@@ -121,13 +134,17 @@ impl Planner<'_> {
             return self.set_ticks(handler, None);
         }
         let handlers = &self.memory.handlers;
-        let Some(Entry { wake: Some(tick), open, .. }) = handlers.get(handler) else { return };
+        let Some(Entry { wake: Some(tick), open, schedule, .. }) = handlers.get(handler) else {
+            return;
+        };
         let stored = handlers.record().ticks_of(&handler.key);
-        let mut next = *tick;
+        let on_wall_clock = |time| timer.skew_of_wall_clock(self.skew).to_wall(time);
+        let begun = open.as_ref().and_then(|open| open.tick);
+        let mut next = begun.map_or(on_wall_clock(*tick), |begun| begun.scheduled);
         let trouble = match open.as_deref() {
             None => None,
             Some(Progress { parked: true, error, reason, .. }) => {
-                next = period.after(next);
+                next = on_wall_clock(period.after(*tick));
                 let error = error.clone().unwrap_or_default();
                 Some(TickTrouble::Failed { error, reason: reason.clone() })
             }
@@ -139,9 +156,9 @@ impl Planner<'_> {
             Some(_) => None,
         };
         let ticks = Ticks {
-            schedule: period.digest(),
+            schedule: schedule.unwrap_or_else(|| period.digest()),
             last: ended.or(stored.and_then(|stored| stored.last)),
-            next: timer.skew_of_wall_clock(self.skew).to_wall(next),
+            next,
             trouble,
         };
         self.set_ticks(handler, Some(ticks));
@@ -166,6 +183,15 @@ impl Planner<'_> {
         }
     }
 
+    /// The ticks that fall during a pause are missed. So each timer that is to skip them is read from
+    /// the record anew when the pause ends.
+    pub(crate) fn forget_timers_that_skip(&mut self) {
+        let skips = |kind: &HandlerKind| matches!(kind, HandlerKind::Timer(it) if it.missed == Missed::Skip);
+        for handler in self.rules.of_kind(skips) {
+            self.memory.handlers.remove(handler);
+        }
+    }
+
     /// The earliest time on the wall clock after which one of the object's ticks is overdue. That is
     /// the tick's own time until an attempt has ended, and then the time of the tick that follows.
     pub(crate) fn tick_overdue_after(&self) -> Option<Time> {
@@ -176,7 +202,7 @@ impl Planner<'_> {
         for handler in &self.rules.handlers {
             let HandlerKind::Timer(timer) = &handler.kind else { continue };
             let handlers = &self.memory.handlers;
-            let has_begun = handlers.progress(handler).is_some_and(|open| open.error.is_some());
+            let has_begun = handlers.progress(handler).is_some_and(|open| open.tick.is_some());
             let on_wall_clock = |time| timer.skew_of_wall_clock(self.skew).to_wall(time);
             let time = match handlers.get(handler).and_then(|entry| entry.wake) {
                 Some(tick) if !has_begun => Some(on_wall_clock(tick)),

@@ -4,7 +4,6 @@ use anyhow::{Context as _, Result, ensure};
 use operator_core::{
     client::Verb,
     object::Object,
-    planner::Cause,
     stored::{child_record::ChildRecordChange, job_note::JobNote},
 };
 use serde_json::{Value, json};
@@ -25,9 +24,7 @@ impl ChildClient {
         let name = self.name_in_record(name);
         let record = self.parent_state.lock().record.clone();
         let stored = record.notes().jobs.iter().find(|note| note.name == name).cloned();
-        let is_timer = self.context.call.run.cause == Cause::Timer;
-        let timer = if is_timer { Some(self.handler().to_owned()) } else { None };
-        stored.unwrap_or(JobNote { name, timer, ..JobNote::default() })
+        stored.unwrap_or(JobNote { name, ..JobNote::default() })
     }
 
     /// A Job whose outcome could not be stored would run again and again, so it must not begin.
@@ -45,22 +42,41 @@ impl ChildClient {
     }
 
     /// Returns once the note is stored. A parent that is about to go may have no record any more.
-    pub(super) async fn store_job_note(&self, note: JobNote) -> Result<()> {
+    pub(super) async fn store_job_note(&self, mut note: JobNote) -> Result<()> {
+        let tick = self.context.call.run.tick.as_ref().and_then(|tick| tick.as_ref().ok());
+        note.tick = tick.map(|tick| tick.scheduled);
+        note.timer = tick.map(|_| self.handler().to_owned());
         if self.can_change_record() {
             self.change_record(ChildRecordChange::JobEnded(note.into())).await?;
         }
         Ok(())
     }
 
+    /// After a write that has failed, a note is only in memory. Its Job must not go before the note
+    /// is stored. If it is stored already, this sends no request.
+    pub(super) async fn require_note_stored(&self, name: &ObjectName) -> Result<()> {
+        let note = self.job_note(name);
+        if (note.completed.is_some() || note.failed.is_some()) && self.can_change_record() {
+            self.change_record(ChildRecordChange::JobEnded(note.into())).await?;
+        }
+        Ok(())
+    }
+
     /// Gives a Job its TTL. The patch has a field manager of its own, so a later apply of the Job
-    /// without a TTL leaves the TTL alone.
-    pub(super) async fn set_ttl(&self, job: &Object, ttl: &Value) -> Result<()> {
+    /// without a TTL leaves the TTL alone. `noted_as` is the name in the Job's note.
+    pub(super) async fn set_ttl(
+        &self,
+        job: &Object,
+        noted_as: &ObjectName,
+        ttl: &Value,
+    ) -> Result<()> {
         let name = name_of(job);
         // The Job is about to be deleted, and that is no rival's doing.
         self.release_brake(&name);
         if ttl.is_null() || job.value()["spec"][TTL] == *ttl || !self.can_change_record() {
             return Ok(());
         }
+        self.require_note_stored(noted_as).await?;
         let patch = json!({"metadata": {"uid": job.uid()}, "spec": {TTL: ttl}});
         match self.write(Verb::AMEND, &self.path(&name), &patch, Some(job)).await {
             Err(failure) if !is_stale(&failure) => Err(failure)

@@ -12,7 +12,7 @@ use operator_core::{
     stored::job_note::JobNote,
     workloads::names::plain_prefix,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{TTL, has_failed, not_ready, split_off_ttl};
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
     children::{
         ChildPolicy,
         client::{ChildClient, TRIES, is_stale, name_of},
-        request,
+        is_outage, request,
     },
     object_name::ObjectName,
 };
@@ -68,6 +68,10 @@ impl Once<'_> {
         for _ in 0..TRIES {
             if let Some(keyed) = self.key_an_earlier_job(&note, &series).await? {
                 self.put(&mut series, keyed);
+            }
+            if note.applied {
+                note = self.note_after_apply(note);
+                self.client.store_job_note(note.clone()).await?;
             }
             match jobs::next_step(self.key, self.name.name(), &note, &series) {
                 Step::Completed => return self.clean_up(&series).await,
@@ -145,10 +149,8 @@ impl Once<'_> {
     ) -> Result<Option<Object>> {
         let client = self.client;
         let [SeriesJob { job, run: None }] = series else { return Ok(None) };
-        if note.completed.is_some() || note.failed.is_some() || job.is_deleting() {
-            return Ok(None);
-        }
-        if !client.was_applied_from(job, &self.desired)? {
+        let has_run_once = !note.applied && (note.completed.is_some() || note.failed.is_some());
+        if has_run_once || job.is_deleting() || !self.is_as_desired(job).await? {
             return Ok(None);
         }
         let mut metadata = self.annotation(series);
@@ -157,6 +159,32 @@ impl Once<'_> {
         let path = client.path(&name_of(job));
         let keyed = client.write(Verb::AMEND, &path, &patch, Some(job)).await;
         Ok(Some(keyed.with_context(|| format!("cannot give Job {} its key", job.name()))?.object))
+    }
+
+    /// A digest cannot tell after a restore, which gives the parent another UID. A Job's template is
+    /// immutable, so the server refuses the dry run of any other.
+    async fn is_as_desired(&self, job: &Object) -> Result<bool> {
+        let client = self.client;
+        if client.was_applied_from(job, &self.desired)? {
+            return Ok(true);
+        }
+        let (mut body, _) = split_off_ttl(&self.desired);
+        patch::drop_nulls(&mut body);
+        patch::merge(&mut body, &json!({"apiVersion": "batch/v1", "kind": "Job"}));
+        match client.send(Verb::APPLY.dry_run(), &client.path(&self.series_name), &body).await {
+            Err(failure) if is_outage(&failure) => {
+                Err(failure).with_context(|| format!("cannot examine Job {}", job.name()))
+            }
+            reply => Ok(reply.is_ok()),
+        }
+    }
+
+    /// An earlier release has run a Job of this name with `apply` and a TTL. If that was the same Job
+    /// and it has completed, so has this key.
+    fn note_after_apply(&self, note: JobNote) -> JobNote {
+        let keys = self.client.keys_of(&split_off_ttl(&self.desired).0);
+        let completed = note.completed.filter(|key| keys.contains(key)).map(|_| self.key);
+        JobNote { name: note.name, completed, ..JobNote::default() }
     }
 
     fn wait_for(&self, other: &SeriesJob) -> anyhow::Error {
@@ -173,6 +201,7 @@ impl Once<'_> {
     /// Deletes a Job that has ended. If it has changed meanwhile, returns its present state instead.
     async fn delete(&self, job: &Object) -> Result<Option<Object>> {
         let client = self.client;
+        client.require_note_stored(&self.series_name).await?;
         let deleted = match client.delete(job, jobs::propagation(job)).await {
             Err(failure) if is_stale(&failure) => client.read_again(job).await,
             deleted => deleted.map(|()| None),
@@ -205,7 +234,7 @@ impl Once<'_> {
         }
         match self.own_job(series) {
             Some(job) if self.desired.has_in_spec(TTL) => {
-                self.client.set_ttl(job, &split_off_ttl(&self.desired).1).await
+                self.client.set_ttl(job, &self.series_name, &split_off_ttl(&self.desired).1).await
             }
             _ => Ok(()),
         }

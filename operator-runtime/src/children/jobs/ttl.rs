@@ -40,17 +40,16 @@ impl ChildClient {
         let end = noted_end(&note, key).or(noted_end(&note, key_without_secret));
         match (self.get(&name), end) {
             (None, Some(end)) => return Ok(stand_in(job, &name, &end)),
-            (None, None) => self.require_room_for(&note)?,
             // An earlier release has applied this very Job, with its TTL.
             (Some(live), _) if self.was_applied_from(&live.object, &desired)? => {
                 request = self.request(desired, "Job", policy)?;
             }
             // The Job has ended and may be cleaned up at any moment. An apply might make it anew.
-            (Some(live), Some(_)) if JobEnd::of(&live.object).is_some() => {
-                self.set_ttl(&live.object, &ttl).await?;
+            (Some(live), Some(end)) if JobEnd::of(&live.object).as_ref() == Some(&end) => {
+                self.set_ttl(&live.object, &name, &ttl).await?;
                 return Ok(live.object);
             }
-            (Some(_), _) => {}
+            _ => {}
         }
 
         let applied = self.apply(&request).await?;
@@ -61,11 +60,23 @@ impl ChildClient {
         Ok(applied)
     }
 
-    /// The digest of the Job's spec under the operator's digest key, and under none. A release that
-    /// turns the digest key on must not run the Job again.
-    fn keys_of(&self, job: &Value) -> [Digest; 2] {
-        [&self.parents().rules.key, &DigestKey::default()]
-            .map(|key| key.salted(self.scope.object.uid()).of(Some(&job["spec"])))
+    /// The Job's key under the operator's digest key, and under none. A release that turns the digest
+    /// key on must not run the Job again.
+    ///
+    /// A nightly timer applies the same spec each night, and means a new run. So does an update
+    /// handler at each change. Only a reconciler or a daemon repeats itself for no new reason.
+    pub(super) fn keys_of(&self, job: &Value) -> [Digest; 2] {
+        let (rules, uid) = (&self.parents().rules, self.scope.object.uid());
+        let run = &self.context.call.run;
+        let occasion =
+            if self.looks_again() { None } else { Some(run.idempotency_key(rules, uid)) };
+        let key = json!([job["spec"], occasion]);
+        [&rules.key, &DigestKey::default()].map(|secret| secret.salted(uid).of(Some(&key)))
+    }
+
+    /// Whether the handler will see its Job end even if it succeeds now.
+    fn looks_again(&self) -> bool {
+        matches!(self.context.call.run.cause, Cause::Reconcile | Cause::Daemon)
     }
 
     /// Whether the last `apply` of `job` was given this desired object.
@@ -80,19 +91,18 @@ impl ChildClient {
 
     async fn finish_job(&self, job: &Object, end: JobEnd, key: Digest, ttl: &Value) -> Result<()> {
         let note = self.job_note(&name_of(job));
-        let noted = end.added_to(&note, key, job.uid());
+        let noted = JobNote { applied: true, ..end.added_to(&note, key, job.uid()) };
         if noted != note {
             self.store_job_note(noted).await?;
         }
-        self.set_ttl(job, ttl).await
+        self.set_ttl(job, &name_of(job), ttl).await
     }
 
     /// A reconciler runs again when its Job ends. Any other handler that succeeds without waiting for
     /// its Job may never look again, so that Job counts as run and gets its TTL then.
     fn finish_job_after_success(&self, job: &Object, key: Digest, ttl: Value) {
-        let cause = self.context.call.run.cause;
         if let Some(after_success) = &self.scope.after_success
-            && !matches!(cause, Cause::Reconcile | Cause::Daemon)
+            && !self.looks_again()
         {
             let job = job.clone();
             after_success.lock().push(Box::new(move |context| {
