@@ -3,6 +3,7 @@
 mod basics;
 mod deletion;
 mod drift;
+mod jobs;
 mod missing_kind;
 mod policies;
 mod pruning;

@@ -27,6 +27,7 @@ mod refusals;
 mod rejected_edits;
 mod releases;
 mod retries;
+mod schedules;
 mod sources;
 mod steps;
 mod stopping;

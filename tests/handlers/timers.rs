@@ -113,16 +113,15 @@ mod schedules {
     }
 
     #[tokio::test]
-    async fn spent_retries_park_a_timer_until_the_object_changes() {
+    async fn spent_retries_end_a_tick_and_the_next_tick_starts_afresh() {
         let harness = harness!();
         let _running = harness.start_operator().await;
         harness.create("w", json!({"metadata": {"labels": {"failing": ""}}})).await;
         harness.until_event("HandlerGaveUp").await;
-        harness.set_spec("w", json!({"size": 1})).await;
-        harness.journal().until("failing 1 2").await;
+        harness.journal().until_count("failing", 4).await;
         assert_eq!(
-            harness.journal().lines(),
-            ["failing 0 1", "failing 0 2", "failing 1 1", "failing 1 2"]
+            harness.journal().lines()[..4],
+            ["failing 0 1", "failing 0 2", "failing 0 1", "failing 0 2"]
         );
     }
 }

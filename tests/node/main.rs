@@ -1,6 +1,7 @@
 //! The tests that run pods on a real node. `cargo xtask test --node` starts the node, and runs them.
 
 mod dns;
+mod jobs;
 mod scenarios;
 mod template;
 

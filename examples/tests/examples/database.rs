@@ -405,3 +405,78 @@ async fn inspect_and_plan_show_the_next_member_and_the_metrics_count_it() {
     program.until_health("/metrics", 200, "operator_members_total{action=\"restarted\"} 1").await;
     harness.until_event("MemberRestarted").await;
 }
+
+#[tokio::test]
+async fn a_failed_backup_is_run_again_by_retry_and_stops_no_later_one() {
+    use k8s_openapi::api::batch::v1::Job;
+    let harness = harness!(shared_plane().await);
+    let mut command = operator(&harness, &harness).await;
+    let mut program = Program::start(&mut command).await;
+    let workloads = workloads(&harness);
+    let databases = harness.at(DATABASES);
+    let run = |arguments: &[&str]| {
+        let mut command = Program::command(env!("CARGO_BIN_EXE_database"));
+        command.env("KUBECONFIG", harness.plane().kubeconfig()).args(arguments);
+        String::from_utf8(command.args(["-n", harness.namespace()]).output().unwrap().stdout)
+            .unwrap()
+    };
+    // The name of a Job whose UID is not among `seen`.
+    let mut seen = Vec::new();
+    let mut next_job = async || {
+        let new = until("a new Job", async || {
+            let jobs = harness.at(JOBS).list().await.unwrap();
+            jobs.into_iter().find(|job| !seen.contains(&job["metadata"]["uid"]))
+        });
+        let metadata = new.await.unwrap()["metadata"].take();
+        seen.push(metadata["uid"].clone());
+        metadata["name"].as_str().unwrap().to_owned()
+    };
+    let until_backed_up = async |status: &str, text: &str| {
+        let says = |db: &Value| {
+            let condition = condition(db, "BackedUp");
+            condition["status"] == status && condition.to_string().contains(text)
+        };
+        databases.until("orders", says).await.unwrap()
+    };
+    // Has the operator come back from downtime in which the tick of this New Year has fallen.
+    let mut miss_new_year = async |years_ago: i16| {
+        let db = databases.until("orders", |db| ticks(db).is_object()).await.unwrap();
+        program.stop().await;
+        let mut record = record_of(&db);
+        let year = k8s_openapi::jiff::Timestamp::now().to_string()[..4].parse::<i16>().unwrap();
+        let new_year: k8s_openapi::jiff::Timestamp =
+            format!("{}-01-01T00:00:00Z", year - years_ago).parse().unwrap();
+        record["ticks"]["back_up/timer"]["next"] = new_year.as_millisecond().into();
+        let annotations = json!({RECORD: record.to_string()});
+        databases.patch("orders", json!({"metadata": {"annotations": annotations}})).await.unwrap();
+        program = Program::start(&mut command).await;
+        format!("{year}-01-01T00:00:00Z")
+    };
+
+    let schedule = |text| json!({"spec": {"backup": {"schedule": text}}});
+    databases.patch("orders", schedule("0 0 1 1 *")).await.unwrap();
+    let tick = miss_new_year(2).await;
+    let job = next_job().await;
+    workloads.fail::<Job>(&job, "the disk is full").await.unwrap();
+    until_backed_up("False", "the disk is full").await;
+    assert_says!(run(&["inspect", "database/orders"]), "the disk is full", &tick);
+    run(&["retry", "database/orders"]);
+    assert_eq!(next_job().await, job);
+    workloads.succeed::<Job>(&job).await.unwrap();
+    assert_eq!(until_backed_up("True", "").await["status"]["lastBackup"], tick);
+
+    databases.patch("orders", schedule("* * * * * *")).await.unwrap();
+    workloads.fail::<Job>(&next_job().await, "the disk is full").await.unwrap();
+    workloads.succeed::<Job>(&next_job().await).await.unwrap();
+    databases.until("orders", |db| db["status"]["lastBackup"] != tick).await.unwrap();
+}
+
+const RECORD: &str = "db.example.com/record";
+
+fn record_of(db: &Value) -> Value {
+    serde_json::from_str(db["metadata"]["annotations"][RECORD].as_str().unwrap_or("null")).unwrap()
+}
+
+fn ticks(db: &Value) -> Value {
+    record_of(db)["ticks"]["back_up/timer"].clone()
+}

@@ -87,14 +87,34 @@ mod database {
         Ok(())
     }
 
+    /// Three yearly backups, of which two are kept.
+    async fn backups(harness: &Harness) -> Result<()> {
+        let backup = "  backup: {schedule: 0 0 1 1 *, keep: 2}\n";
+        harness.apply(&format!("{}{backup}", include_str!("../../database.yaml"))).await?;
+        for _ in 0..3 {
+            harness.advance(std::time::Duration::from_hours(366 * 24)).await?;
+            harness.settle().await?;
+        }
+        let jobs = harness.objects::<Job>().list().await?;
+        assert_eq!(jobs.len(), 3, "the migration and two backups");
+        Ok(())
+    }
+
+    fn operator() -> Operator {
+        let operator = Operator::new("db.example.com").module(module_path!());
+        operator.crd::<Database>().optional::<ServiceMonitor>()
+    }
+
     #[tokio::test]
     async fn survives_each_fault() -> Result<()> {
         let _alone = ALONE.lock().await;
-        let operator = || {
-            let operator = Operator::new("db.example.com").module(module_path!());
-            operator.crd::<Database>().optional::<ServiceMonitor>()
-        };
         Ok(Harness::builder().run_workloads().explore(operator, scenario).await?)
+    }
+
+    #[tokio::test]
+    async fn no_fault_repeats_or_loses_a_backup() -> Result<()> {
+        let _alone = ALONE.lock().await;
+        Ok(Harness::builder().run_workloads().explore(operator, backups).await?)
     }
 }
 

@@ -89,6 +89,28 @@ async fn serves_a_query_and_keeps_its_rows_through_a_deleted_pod_and_a_bad_image
     databases.patch("orders", json!({"spec": {"version": "17.5"}})).await.unwrap();
     namespace.until(DATABASES, "orders", is_ready).await;
     assert_eq!(until_within(PATIENCE, "an answer", sum).await.unwrap(), "1000|500500");
+
+    restore_a_scheduled_dump(&namespace).await;
+    assert_eq!(sum().await.unwrap(), "1000|500500");
     assert_eq!(release.errors().await, [""; 0]);
     release.uninstall().await;
+}
+
+/// Waits for a backup, drops the table, and restores the dump that the status names.
+async fn restore_a_scheduled_dump(namespace: &TestNamespace) {
+    let databases = namespace.at(DATABASES);
+    let backup = json!({"schedule": "*/5 * * * * *", "timeZone": "Asia/Kathmandu", "keep": 10});
+    databases.patch("orders", json!({"spec": {"backup": backup}})).await.unwrap();
+    let has_backup = |db: &Value| db["status"]["lastBackup"].is_string();
+    let database = namespace.until(DATABASES, "orders", has_backup).await;
+    databases.patch("orders", json!({"spec": {"backup": null}})).await.unwrap();
+    query(namespace, "DROP TABLE orders").await.unwrap();
+
+    let jobs = namespace.at("/apis/batch/v1/namespaces/NS/jobs").list().await.unwrap();
+    let mut pods = jobs.iter().map(|job| job["spec"]["template"]["spec"].clone());
+    let mut pod = pods.find(|pod| pod["containers"][0]["name"] == "dump").unwrap();
+    let dump = format!("/backups/{}.dump", database["status"]["lastBackup"].as_str().unwrap());
+    pod["containers"][0]["command"] = json!(["pg_restore", "--dbname=postgres", dump]);
+    namespace.pods().create(json!({"metadata": {"name": "restore"}, "spec": pod})).await.unwrap();
+    namespace.until(PODS, "restore", |pod| pod["status"]["phase"] == "Succeeded").await;
 }

@@ -46,7 +46,8 @@ pub fn operator(name: &str, binary: &Path) -> Result<()> {
 }
 
 pub fn postgres(name: &str) -> Result<()> {
-    let mut image = with_conda_programs(name, &["postgres", "initdb", "psql", "pg_isready"])?;
+    let programs = ["postgres", "initdb", "psql", "pg_isready", "pg_dump", "pg_restore"];
+    let mut image = with_conda_programs(name, &programs)?;
     // The server loads these by itself: its catalog, extensions and time zones.
     let prefix = conda_prefix();
     image = image.copy(prefix.join("share"), prefix.join("share"))?;
