@@ -7,7 +7,8 @@
 use std::time::Duration;
 
 /// An error that is not retried: the handler is parked, which means that it is not called again
-/// until its input changes.
+/// until something changes, such as its input or a child, or somebody runs `retry`. "Parked
+/// handlers" in docs/errors.md has the whole list.
 ///
 /// It takes effect anywhere in an error's chain of sources, and as an `anyhow` context.
 ///

@@ -18,7 +18,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Propagation;
+use super::{Desired, Propagation};
 use crate::{
     json::digest::{Digest, DigestKey},
     name::OperatorName,
@@ -28,6 +28,8 @@ use crate::{
     stored::job_note::{FailedRun, JobNote},
 };
 
+/// The member of a Job's spec that has Kubernetes delete the Job after its end.
+pub const TTL: &str = "ttlSecondsAfterFinished";
 /// The most bytes of a failed Job's message that go into the record.
 const MESSAGE_LIMIT: usize = 200;
 
@@ -99,6 +101,11 @@ impl JobEnd {
         }
         note
     }
+}
+
+/// Whether `apply` has to remember this desired Job, since Kubernetes will delete it.
+pub fn has_ttl_and_name(job: &Desired<'_>) -> bool {
+    job.meta("name").is_some() && job.has_in_spec(TTL)
 }
 
 /// How to delete a Job that makes way for another. Pods that still run must be gone first, or two

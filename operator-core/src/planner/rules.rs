@@ -190,7 +190,7 @@ pub enum Errors {
     /// Another attempt, after a back-off.
     #[default]
     Retry,
-    /// The handler is parked until its input changes.
+    /// The handler is parked.
     Permanent,
     /// The handler counts as finished.
     Ignore,

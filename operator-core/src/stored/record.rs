@@ -165,7 +165,7 @@ pub struct Progress {
     /// The last attempt returned `Waiting`.
     #[serde(skip_serializing_if = "is_default")]
     pub waiting: bool,
-    /// The handler has failed for good: no attempt follows until its input changes.
+    /// The handler has failed for good: no attempt follows until something changes, such as its input.
     #[serde(skip_serializing_if = "is_default")]
     pub parked: bool,
     /// A create handler has succeeded, and is parked only because the API server rejected its edit.

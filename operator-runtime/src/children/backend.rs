@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashSet};
 
 use anyhow::{Result, ensure};
-use operator_core::{object::Object, resource::ResourceId};
+use operator_core::{children::jobs, object::Object, resource::ResourceId};
 
-use super::{ChildPolicy, Failures, client::ChildClient, jobs, memory::InMemory, request};
+use super::{ChildPolicy, Failures, client::ChildClient, memory::InMemory, request};
 use crate::{Permanent, object_name::ObjectName};
 
 /// Where the children are.

@@ -1,8 +1,9 @@
 //! Grows the members' volumes.
 //!
-//! A claim template sizes only new claims, and is immutable. So each claim is patched, and once all
-//! have taken the new size, the set is replaced round its running pods. Until then the set keeps its
-//! old sizes, so a size that was refused can be taken back.
+//! A claim template sizes only new claims, and is immutable. So each claim's request is patched. Once
+//! the API server has accepted every patch, the set is replaced while its pods keep running; the
+//! volumes may still be growing then. Until then the set keeps its old sizes, so a size that was
+//! refused can be taken back.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -25,7 +26,7 @@ const REQUEST: &str = "/spec/resources/requests/storage";
 pub struct Resizing {
     /// The claims to patch.
     pub growths: Vec<Growth>,
-    /// The claim templates that are to get the desired size, once their claims have taken it.
+    /// The claim templates that are to get the desired size, once all their claims request it.
     pub templates: Vec<String>,
     /// Why a claim template keeps its size.
     pub refusal: Option<String>,

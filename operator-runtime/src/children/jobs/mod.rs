@@ -13,7 +13,7 @@ use k8s_openapi::api::batch::v1::Job;
 use operator_core::{
     children::{
         Desired,
-        jobs::{self, JobEnd},
+        jobs::{self, JobEnd, TTL},
     },
     json::patch,
 };
@@ -22,7 +22,6 @@ use serde_json::{Value, json};
 use super::{Children, backend::Backend, memory::InMemory, request, serialize};
 use crate::{Permanent, Waiting, object_name::ObjectName};
 
-const TTL: &str = "ttlSecondsAfterFinished";
 /// In a unit test, the annotation that has a Job's key.
 const KEY_IN_MEMORY: &str = "key";
 
@@ -107,11 +106,6 @@ fn not_ready(job: &str) -> Waiting {
 
 fn has_failed(job: &str, message: &str) -> Permanent {
     Permanent::new(format!("Job {job} has failed: {message}; `retry` runs it again"))
-}
-
-/// Whether `apply` has to remember this desired Job, since Kubernetes will delete it.
-pub(super) fn has_ttl_and_name(job: &Desired<'_>) -> bool {
-    job.meta("name").is_some() && job.has_in_spec(TTL)
 }
 
 /// The Job without its TTL, and the TTL, which is null if it had none.
