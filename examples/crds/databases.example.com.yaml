@@ -31,6 +31,29 @@ spec:
               A PostgreSQL server. Its password is the key `password` of the Secret with the
               same name.
             properties:
+              backup:
+                description: >-
+                  Dumps on a schedule, to a volume claim whose name ends in `-backups`. It
+                  outlives the Database.
+                nullable: true
+                properties:
+                  keep:
+                    default: 3
+                    description: How many dumps are kept, and how many of their Jobs.
+                    format: uint8
+                    maximum: 100.0
+                    minimum: 1.0
+                    type: integer
+                  schedule:
+                    description: A cron expression, such as `0 3 * * *`.
+                    type: string
+                  timeZone:
+                    description: The time zone of the schedule, such as `Europe/Berlin`. The default is UTC.
+                    nullable: true
+                    type: string
+                required:
+                - schedule
+                type: object
               podOverride:
                 description: >-
                   A strategic merge patch for the server's pod, such as for its resources or its
@@ -54,6 +77,29 @@ spec:
                 default: "17.5"
                 description: The tag of the `postgres` image.
                 type: string
+              window:
+                description: >-
+                  When a new release of the operator may restart the server. The default is at
+                  any time.
+                nullable: true
+                properties:
+                  duration:
+                    description: How long it stays open, such as `6h`.
+                    maxLength: 64
+                    type: string
+                  start:
+                    description: When the window opens, as a cron expression such as `0 22 * * 6`.
+                    maxLength: 256
+                    type: string
+                  timeZone:
+                    description: The time zone of `start`, such as `Europe/Berlin`. The default is UTC.
+                    maxLength: 64
+                    nullable: true
+                    type: string
+                required:
+                - duration
+                - start
+                type: object
             required:
             - size
             type: object
@@ -113,6 +159,15 @@ spec:
                 nullable: true
                 type: array
               endpoint:
+                nullable: true
+                type: string
+              lastBackup:
+                description: >-
+                  The time for which the last successful backup was scheduled. It is in the
+                  dump's name.
+                format: date-time
+                maxItems: 0
+                minItems: 1
                 nullable: true
                 type: string
               observedGeneration:

@@ -56,6 +56,29 @@ spec:
                 maximum: 4294967295.0
                 minimum: 1.0
                 type: integer
+              window:
+                description: >-
+                  When a new release of the operator may restart the servers. The default is at
+                  any time.
+                nullable: true
+                properties:
+                  duration:
+                    description: How long it stays open, such as `6h`.
+                    maxLength: 64
+                    type: string
+                  start:
+                    description: When the window opens, as a cron expression such as `0 22 * * 6`.
+                    maxLength: 256
+                    type: string
+                  timeZone:
+                    description: The time zone of `start`, such as `Europe/Berlin`. The default is UTC.
+                    maxLength: 64
+                    nullable: true
+                    type: string
+                required:
+                - duration
+                - start
+                type: object
             required:
             - replicas
             - size
