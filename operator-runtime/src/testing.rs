@@ -70,6 +70,8 @@ pub struct PendingWork {
 pub enum WaitFor {
     /// Only the work that is due now.
     DueWork,
+    /// Also the handlers that wait for a limit, such as `debounce`, unless their object is failing.
+    DueWorkAndLimits,
     /// Also the work that waits for a back-off or a limit.
     DueWorkAndRetries,
 }
@@ -98,18 +100,23 @@ pub struct ObservedOperator {
 #[doc(hidden)]
 impl Observer {
     /// Makes `operator` a single replica that watches only `namespace`, installs its CRDs, and
-    /// serves its webhooks at `webhook_address`.
+    /// serves its webhooks at `webhook_address`. With `keeps_named_namespaces` it also watches the
+    /// namespaces that it names itself.
     #[cfg_attr(not(feature = "webhooks"), allow(unused_variables))]
     pub fn confine(
         mut operator: Operator,
         namespace: &str,
+        keeps_named_namespaces: bool,
         webhook_address: SocketAddr,
     ) -> Operator {
         let config = &mut operator.config;
         config.health = Address::Off;
         config.election = None;
         config.set_leader_elect(false);
-        config.namespaces = Default::default();
+        let named = std::mem::take(&mut config.namespaces).names;
+        if keeps_named_namespaces {
+            config.namespaces.names = named;
+        }
         config.install_crds = !config.crds.is_empty();
         #[cfg(feature = "webhooks")]
         let operator = operator
@@ -157,6 +164,19 @@ impl Observer {
         let operators = self.running_operators();
         let mut clusters = operators.iter().filter_map(|operator| operator.cluster());
         clusters.any(|cluster| has_queued_object(&cluster))
+    }
+
+    /// Whether a handler now waits, is failing or is parked for some object of this name.
+    pub fn has_unfinished_handler(&self, name: &str) -> bool {
+        let operators = self.running_operators();
+        let is_unfinished = |entry: &StoreEntry| {
+            let trouble = entry.lock().current.as_ref().map(|tracked| tracked.trouble);
+            entry.name() == name && trouble.is_some_and(|it| it.waiting || it.failing || it.parked)
+        };
+        operators.iter().filter_map(|operator| operator.cluster()).any(|cluster| {
+            let mut entries = cluster.resources.iter().flat_map(|it| it.store.entries(None));
+            entries.any(|entry| is_unfinished(&entry))
+        })
     }
 
     /// Whether any operator so far has had webhooks.
@@ -325,6 +345,8 @@ fn why_busy(entry: &StoreEntry, now: Time, wait_for: WaitFor) -> Option<&'static
         if is_limited || state.tombstones.iter().any(|tracked| tracked.trouble.limited) {
             return Some("waits for a limit");
         }
+    } else if wait_for == WaitFor::DueWorkAndLimits && is_limited && !is_failing {
+        return Some("waits for a limit");
     } else if is_failing || is_limited {
         // The object waits for a back-off or a limit, and the test does not wait for those.
         return None;

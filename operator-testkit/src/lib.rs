@@ -18,7 +18,8 @@
 //! The first test installs etcd and kube-apiserver, unless `KUBEBUILDER_ASSETS` names a folder that
 //! has them.
 //!
-//! Start at [`Harness`], and at [`Harness::explore`] for crash tests. The harness is built from
+//! Start at [`Harness`], and at [`Harness::explore`] for crash tests.
+//! [`HarnessBuilder::vary`] tests the fields of a CRD. The harness is built from
 //! parts that can be used alone:
 //!
 //! - [`ControlPlane`] runs etcd and kube-apiserver.

@@ -68,6 +68,8 @@ pub struct Trouble {
     pub failing: bool,
     /// A handler has failed for good.
     pub parked: bool,
+    /// A handler has returned `Waiting`.
+    pub waiting: bool,
     /// The API server has pruned or rejected a result, or a rival keeps undoing it.
     pub unstored: bool,
     /// No handler can run until a person acts.
@@ -120,6 +122,7 @@ impl Planner<'_> {
                 .filter_map(|handler| self.memory.handlers.progress(handler))
             {
                 trouble.parked |= open.parked;
+                trouble.waiting |= open.waiting;
                 trouble.failing |= open.error.is_some() && !open.waiting && !open.parked;
             }
         }

@@ -28,7 +28,6 @@ pub struct HarnessBuilder {
     runs_workloads: bool,
     pod_script: Option<Script>,
     patience: Option<Duration>,
-    /// The settings that only [`explore`](Self::explore) reads.
     pub(super) checks: Checks,
 }
 
@@ -102,7 +101,15 @@ impl HarnessBuilder {
         self,
         operator: impl Fn() -> Operator + Send + Sync + 'static,
     ) -> Result<Harness, Error> {
-        self.prepare_with(Arc::new(operator)).await
+        let mut harness = self.prepare_with(Arc::new(operator)).await?;
+        if !self.checks.always.is_empty() {
+            harness.note_writes();
+        }
+        Ok(harness)
+    }
+
+    pub(super) fn scripts_pods(&self) -> bool {
+        self.pod_script.is_some()
     }
 
     /// [`prepare`](Self::prepare) without using up the builder, since a crash test makes a harness
@@ -129,12 +136,16 @@ impl HarnessBuilder {
         } else {
             None
         };
-        let harness = Harness {
+        let mut harness = Harness {
             running: Mutex::default(),
             running_workloads,
             workloads,
+            monitors: Default::default(),
+            outside_proxies: Mutex::default(),
+            outside_urls: self.checks.outside.clone(),
             proxy,
             cluster,
+            has_own_plane: matches!(self.choice, ClusterChoice::Own),
             admin: client.clone(),
             client,
             login,
@@ -149,15 +160,16 @@ impl HarnessBuilder {
         let namespace = json!({"metadata": {"name": harness.namespace}});
         harness.objects::<Namespace>().create(namespace).await?;
         self.apply_given(&harness).await?;
+        harness.start_monitors(&self.checks.always).await?;
         Ok(harness)
     }
 
     /// Applies the YAML that the test passed to `given`, after the operator's CRDs.
     async fn apply_given(&self, harness: &Harness) -> Result<(), Error> {
-        if self.given.is_empty() {
+        if self.given.is_empty() && self.checks.always.is_empty() {
             return Ok(());
         }
-        // A given object may be of the operator's own kind, and the operator installs its CRDs only
+        // A given object or an `always` may be of the operator's own kind, and the operator installs its CRDs only
         // when it starts.
         for crd in Observer::crds(&harness.build_operator()).doing("make the CRDs")? {
             harness.apply(&crd.to_string()).await?;

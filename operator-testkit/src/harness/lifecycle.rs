@@ -13,6 +13,7 @@ use operator_runtime::{__private::Observer, Operator};
 
 use super::{
     Harness, RunningOperator,
+    always::Monitors,
     explore::Phase,
     runner::{Ending, Launch, START_TIMEOUT},
     webhooks,
@@ -24,8 +25,8 @@ impl Harness {
     ///
     /// # Errors
     /// If it had ended with an error.
-    pub async fn stop(&mut self) -> Result<(), Error> {
-        self.end(Ending::Graceful).await
+    pub async fn stop(&self) -> Result<(), Error> {
+        self.end_for_the_test(Ending::Graceful).await
     }
 
     /// Ends the operator as kill -9 would: running handlers are dropped, and nothing more is
@@ -33,17 +34,40 @@ impl Harness {
     ///
     /// # Errors
     /// If it had ended with an error.
-    pub async fn crash(&mut self) -> Result<(), Error> {
-        self.end(Ending::Crash).await
+    pub async fn crash(&self) -> Result<(), Error> {
+        self.end_for_the_test(Ending::Crash).await
     }
 
     /// Stops the operator if it runs, builds it anew, and waits until its watches are live.
     ///
     /// # Errors
     /// If it does not start.
-    pub async fn restart(&mut self) -> Result<(), Error> {
+    pub async fn restart(&self) -> Result<(), Error> {
         self.stop().await?;
-        self.launch().await
+        // If an exploration crashes the operator while it starts, the exploration starts it again.
+        self.unless_crashed(self.launch()).await.unwrap_or(Ok(()))
+    }
+
+    async fn end_for_the_test(&self, ending: Ending) -> Result<(), Error> {
+        loop {
+            if let Some(ended) = self.unless_crashed(self.end(ending)).await {
+                return ended;
+            }
+        }
+    }
+
+    /// Does `work`, unless an exploration crashes the operator first. It then returns `None` once the
+    /// exploration is done with that.
+    async fn unless_crashed<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let Some(interceptor) = &self.interceptor else { return Some(work.await) };
+        interceptor.until(Phase::is_up).await;
+        tokio::select! {
+            biased;
+            () = interceptor.until(|phase| !phase.is_up()) => {}
+            result = work => return Some(result),
+        }
+        interceptor.until(Phase::is_up).await;
+        None
     }
 
     /// Ends a test on a cluster of your own: deletes the namespace while the operator can still
@@ -53,14 +77,17 @@ impl Harness {
     /// # Errors
     /// If the namespace does not go.
     pub async fn finish(mut self) -> Result<(), Error> {
+        let always = self.check_always().await;
         if self.control_plane().is_none() {
+            // The deletion of the namespace is no part of the test.
+            self.monitors = Monitors::default();
             if !self.is_running() {
                 self.restart().await?;
             }
             self.objects::<Namespace>().delete(&self.namespace).await?;
             self.until_gone::<Namespace>(&self.namespace).await?;
         }
-        self.stop().await
+        self.stop().await.and(always)
     }
 
     /// Builds the harness's operator once more, to be changed and given to [`spawn`](Self::spawn).
@@ -118,7 +145,12 @@ impl Harness {
 
     async fn spawn_own_operator(&self) -> Result<RunningOperator, Error> {
         let webhook_address = ([127, 0, 0, 1], self.webhook_port).into();
-        let operator = Observer::confine(self.build_operator(), &self.namespace, webhook_address);
+        let mut operator = self.build_operator();
+        for (url, give) in &self.outside_urls {
+            operator = give(operator, self.outside(url)?);
+        }
+        let operator =
+            Observer::confine(operator, &self.namespace, self.has_own_plane, webhook_address);
         let Some(interceptor) = &self.interceptor else {
             return self.spawn(operator);
         };

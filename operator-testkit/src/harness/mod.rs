@@ -5,8 +5,9 @@
 //!
 //! This file has the [`Harness`] and its accessors. Its other methods are in `lifecycle.rs` (start,
 //! stop and crash), `objects.rs` (apply, get and wait), `settle.rs` (wait until idle, and move the
-//! clock) and `explore/` (crash tests).
+//! clock), `always.rs` (invariants), `outside.rs` (other systems) and `explore/` (many runs).
 
+mod always;
 mod builder;
 mod checks;
 mod cluster;
@@ -16,22 +17,26 @@ mod lifecycle;
 mod log;
 mod manifest;
 mod objects;
+mod outside;
 mod runner;
 mod settle;
 mod webhooks;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kube::Client;
 use operator_runtime::{__private::Observer, Operator};
 use parking_lot::Mutex;
 
-pub use self::{builder::HarnessBuilder, runner::RunningOperator};
 use self::{
+    always::Monitors,
+    checks::GiveUrl,
     cluster::{Cluster, OperatorLogin},
     explore::Interceptor,
     log::Log,
+    outside::Proxies,
 };
+pub use self::{builder::HarnessBuilder, runner::RunningOperator};
 use crate::{
     ControlPlane, Error, Fault, FaultProxy, HandlerCall, Injected, RunningWorkloads, User,
     Workloads,
@@ -57,7 +62,7 @@ type BuildOperator = Arc<dyn Fn() -> Operator + Send + Sync>;
 /// }
 ///
 /// # async fn test() -> Result<()> {
-/// let mut harness = Harness::start(|| Operator::new("greeter.example.com")).await?;
+/// let harness = Harness::start(|| Operator::new("greeter.example.com")).await?;
 /// let map = "{apiVersion: v1, kind: ConfigMap, metadata: {name: world, labels: {greet: please}}}";
 /// harness.apply(map).await?;
 /// harness.settle().await?;
@@ -76,8 +81,14 @@ pub struct Harness {
     /// The task that advances the workloads in the background, if the test asked for it.
     running_workloads: Option<RunningWorkloads>,
     workloads: Workloads,
+    monitors: Monitors,
+    outside_proxies: Mutex<Proxies>,
+    /// The outside systems whose URLs the operator gets at each start.
+    outside_urls: Vec<(String, Arc<GiveUrl>)>,
     proxy: FaultProxy,
     cluster: Cluster,
+    /// No other test uses the cluster.
+    has_own_plane: bool,
     /// The test's client. In a crash test ([`Harness::explore`]) it goes through `interceptor`.
     client: Client,
     /// The harness's own client, which never goes through the interceptor.
@@ -88,7 +99,7 @@ pub struct Harness {
     /// The runtime's hooks for tests: the handlers' calls, the pending work and the clock.
     observer: Arc<Observer>,
     /// The interceptor of a crash test, which notes each write and injects the fault at the chosen
-    /// write. `None` in any other test.
+    /// write. A test with an `always` has one too, for the writes in its report.
     interceptor: Option<Arc<Interceptor>>,
     /// The port at which the harness's own operator serves its webhooks, across restarts.
     webhook_port: u16,
@@ -107,6 +118,8 @@ impl Drop for Harness {
         }
         if std::thread::panicking() {
             println!("{}", self.log.excerpt());
+        } else {
+            self.panic_if_always_is_broken();
         }
     }
 }
@@ -172,6 +185,22 @@ impl Harness {
         let mut calls = self.calls();
         calls.retain(|call| call.handler == id || call.handler.split('/').next() == Some(id));
         calls
+    }
+
+    /// A line for each handler whose last call for an object has returned an error or `Waiting`.
+    fn unfinished_calls(&self) -> Vec<String> {
+        let mut last_errors = BTreeMap::new();
+        for call in self.calls() {
+            last_errors.insert((call.handler, call.object), call.error);
+        }
+        // A handler that no longer matches its object is not called again, and has nothing to finish.
+        last_errors.retain(|(_, object), error| {
+            error.is_some() && self.observer.has_unfinished_handler(object)
+        });
+        let line = |((handler, object), error): (_, Option<String>)| {
+            Some(format!("{handler} has not finished for {object}: {}", error?))
+        };
+        last_errors.into_iter().filter_map(line).collect()
     }
 
     /// The last 10,000 lines of the operator's log, across restarts. `RUST_LOG` sets the level.

@@ -33,12 +33,16 @@ struct HeaderMetadata {
     namespace: Option<String>,
 }
 
+/// The path of the objects of a type, in `namespace` if they are namespaced.
+pub(super) fn collection_path<K: Resource<DynamicType = ()> + 'static>(namespace: &str) -> String {
+    let is_cluster_scoped = TypeId::of::<K::Scope>() == TypeId::of::<ClusterResourceScope>();
+    K::url_path(&(), if is_cluster_scoped { None } else { Some(namespace) })
+}
+
 impl Harness {
     /// The objects of a type as JSON, in the test's namespace if they are namespaced.
     pub fn objects<K: Resource<DynamicType = ()> + 'static>(&self) -> Objects {
-        let is_cluster_scoped = TypeId::of::<K::Scope>() == TypeId::of::<ClusterResourceScope>();
-        let namespace = if is_cluster_scoped { None } else { Some(self.namespace()) };
-        Objects::new(self.client(), K::url_path(&(), namespace))
+        Objects::new(self.client(), collection_path::<K>(self.namespace()))
     }
 
     /// Creates or updates each object of a YAML or JSON text, in the test's namespace. It reads the
@@ -54,7 +58,7 @@ impl Harness {
     }
 
     /// The collection that `object` belongs in, which is found through discovery.
-    async fn collection_of(&self, object: &Value) -> Result<Objects, Error> {
+    pub(super) async fn collection_of(&self, object: &Value) -> Result<Objects, Error> {
         let Header { api_version, kind, metadata } =
             Header::deserialize(object).doing("read the object")?;
         if metadata.namespace.is_some_and(|named| named != self.namespace) {
@@ -136,6 +140,7 @@ impl Harness {
         let what = format!("{} {name} {state}", K::kind(&()));
         let waited =
             until_within(self.patience, &what, async || check(objects.get(name).await.ok()?)).await;
+        self.check_always().await?;
         let Err(timeout) = waited else { return waited };
         match objects.get(name).await? {
             Some(object) => Err(self.failure(timeout, &[object])),

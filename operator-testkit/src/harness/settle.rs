@@ -56,7 +56,7 @@ impl Harness {
     }
 
     /// Waits until none of the work that `wait_for` names is pending. Fails if no operator runs.
-    async fn until_idle(&self, wait_for: WaitFor) -> Result<(), Error> {
+    pub(super) async fn until_idle(&self, wait_for: WaitFor) -> Result<(), Error> {
         let began = Instant::now();
         let mut pending = Vec::new();
         let waited = until_within(self.patience, "the operator to settle", async || {
@@ -70,6 +70,7 @@ impl Harness {
             (pending.is_empty() || !self.is_running()).then_some(())
         })
         .await;
+        self.check_always().await?;
         match waited {
             Ok(()) if self.is_running() => Ok(()),
             Ok(()) => Err(self.failure("the operator is not running", &[])),

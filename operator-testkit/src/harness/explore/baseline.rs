@@ -24,6 +24,7 @@ use super::{
     fields::{differing_paths, is_time, shown},
     outcome::{FinalObject, Outcome},
     point::{FaultPoint, Mishap},
+    run::EarlierRuns,
     write::{Author, ObjectKey, StableNames},
 };
 
@@ -46,6 +47,24 @@ impl Baseline {
         let stable = object_keys(first).intersection(&object_keys(second)).cloned().collect();
         let varying = varying_fields(&EndState::of(first, &stable), &EndState::of(second, &stable));
         Self { clean, stable: Arc::new(stable), varying }
+    }
+
+    /// A baseline that expects the end of `run`, and in which the same things vary by nature.
+    pub(super) fn with_end(&self, run: Outcome) -> Self {
+        // What these two runs have had with a generated name, `run` has with another.
+        let generated: BTreeSet<_> = object_keys(&self.clean[0])
+            .difference(&self.stable)
+            .map(|key| key.resource.clone())
+            .collect();
+        let mut stable = object_keys(&run);
+        stable.retain(|key| self.stable.contains(key) || !generated.contains(&key.resource));
+        Self { clean: [run.clone(), run], stable: Arc::new(stable), varying: self.varying.clone() }
+    }
+
+    /// What a later run needs to know of the clean runs.
+    pub(super) fn earlier_runs(&self) -> EarlierRuns<'_> {
+        let writes = self.clean.iter().flat_map(Outcome::all_writes).collect();
+        EarlierRuns { stable: self.stable.clone(), writes }
     }
 
     /// Every fault point of the clean runs, without duplicates. A fault point is one fault at one

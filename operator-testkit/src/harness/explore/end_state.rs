@@ -25,7 +25,7 @@ pub(super) struct Slot {
 }
 
 /// One field of one object, in whichever run.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Field {
     pub(super) slot: Slot,
     pub(super) path: String,

@@ -7,37 +7,20 @@
 //! An exploration that has tested nothing must not pass. So it fails if the operator writes
 //! nothing, or if no run reaches its fault point.
 
-use std::{
-    cell::Cell,
-    pin::pin,
-    time::{Duration, Instant},
-};
-
-use futures::{StreamExt, stream};
-
 use super::{
     baseline::Baseline,
     outcome::Outcome,
-    point::{self, FaultPoint},
+    point::FaultPoint,
     report::{self, REPLAY_VARIABLE, list, progress},
     run::{EarlierRuns, Setup},
-    write::NAMESPACE,
+    runs::run_to_replay,
 };
-use crate::{
-    Error, Harness, HarnessBuilder,
-    error::Doing,
-    harness::{BuildOperator, cluster::ClusterChoice},
-};
+use crate::{Error, Harness, error::Doing};
 
-const DEFAULT_MAX_FAULT_POINTS: usize = 300;
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
-
-/// One call of `explore`. `S` is the scenario.
+/// One call of `explore`.
 pub(super) struct Exploration<'a, S> {
-    /// Makes the harness of each run.
-    pub(super) builder: &'a HarnessBuilder,
-    pub(super) operator: BuildOperator,
-    pub(super) setup: Setup<'a, S>,
+    pub(super) setup: &'a Setup<'a>,
+    pub(super) scenario: S,
 }
 
 impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
@@ -49,7 +32,7 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
             Some(point) => vec![point],
             None => baseline.points(),
         };
-        self.try_each(&self.within_limit(points), &baseline).await
+        self.try_each(&self.setup.within_limit(points, "fault points"), &baseline).await
     }
 
     /// Makes the two clean runs, and checks that other runs can be compared with them.
@@ -66,7 +49,7 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
             return Err(Error::Other(format!(
                 "Two runs with no fault end differently:{}\n\
                  Have the scenario wait with `settle` after each edit, or `ignore` the field.",
-                list(&differences)
+                list(&second.with_hints(differences))
             )));
         }
         let regenerated = baseline.regenerated_values(first);
@@ -85,20 +68,11 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
 
     /// Makes a run with no fault, and fails if that run is of no use as a baseline.
     async fn clean_run(&self, earlier: &EarlierRuns<'_>) -> Result<Outcome, Error> {
-        let run = self.run(earlier, None).await?;
-        // Runs that share a control plane must write only in their own namespaces. In a write's
-        // key, the run's own namespace appears as the placeholder `NAMESPACE`.
-        if !self.has_plane_for_each_run()
-            && let Some(write) = run.writes.iter().find(|write| write.object.namespace != NAMESPACE)
-        {
-            return Err(Error::Other(format!(
-                "{} is outside the test's namespace, so runs would disturb each other; use \
-                 `Harness::builder().own_control_plane()`",
-                write.object
-            )));
-        }
+        let run = self.setup.run(&self.scenario, earlier, None).await?;
+        self.setup.require_own_namespace(&run)?;
         if !run.failures.is_empty() {
-            return Err(Error::Other(format!("With no fault:{}", list(&run.failures))));
+            let failures = run.with_hints(run.failures.clone());
+            return Err(Error::Other(format!("With no fault:{}", list(&failures))));
         }
         if !run.writes.iter().any(|write| write.is_by_operator()) {
             let why = "the operator wrote nothing, so nothing was explored; have the scenario \
@@ -108,93 +82,27 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
         Ok(run)
     }
 
-    /// Keeps at most `max_fault_points` of the points, evenly spread, and prints how many it skips.
-    fn within_limit(&self, points: Vec<FaultPoint>) -> Vec<FaultPoint> {
-        let limit = self.setup.checks.max_fault_points.unwrap_or(DEFAULT_MAX_FAULT_POINTS);
-        let count = points.len();
-        if count > limit {
-            let skipped = count - limit;
-            progress(format_args!(
-                "skipping {skipped} of {count} fault points; `max_fault_points` is {limit}"
-            ));
-        }
-        point::spread(points, limit)
-    }
-
     /// Makes a run for each point, several at a time. Fails with the report of the earliest point
     /// whose run does not end like the clean runs.
     async fn try_each(&self, points: &[FaultPoint], baseline: &Baseline) -> Result<(), Error> {
-        let earlier = EarlierRuns {
-            stable: baseline.stable.clone(),
-            writes: baseline.clean.iter().flat_map(Outcome::all_writes).collect(),
-        };
+        let earlier = baseline.earlier_runs();
         let total = points.len();
         let plural = if total == 1 { "" } else { "s" };
         progress(format_args!("trying {total} fault point{plural}"));
 
-        // Once a run has failed, no further run begins.
-        let has_failed = Cell::new(false);
-        let points_to_begin = points.iter().take_while(|_| !has_failed.get());
-        let runs = stream::iter(points_to_begin)
-            .map(async |point| (point, self.run(&earlier, Some(point)).await));
-        // `buffered` yields the runs in the order of their points, whichever run ends first.
-        let mut runs = pin!(runs.buffered(self.runs_at_once()));
-
-        let mut done = 0;
-        let mut unreached = Vec::new();
-        let mut last_progress = Instant::now();
-        while let Some((point, run)) = runs.next().await {
-            let run = match judge(point, run, baseline) {
-                Ok(run) => run,
-                Err(error) => {
-                    has_failed.set(true);
-                    // Let the runs that have begun end, so that they clean up after themselves.
-                    while runs.next().await.is_some() {}
-                    return Err(error);
-                }
-            };
-            if !run.has_reached_fault() {
-                unreached.push(point.to_string());
-            }
-            done += 1;
-            if last_progress.elapsed() > PROGRESS_INTERVAL {
-                last_progress = Instant::now();
-                progress(format_args!("{done} of {total} done"));
-            }
-        }
-        conclude(total, &unreached)
-    }
-
-    /// Makes one run in a new harness. `point` is `None` for a clean run.
-    async fn run(
-        &self,
-        earlier: &EarlierRuns<'_>,
-        point: Option<&FaultPoint>,
-    ) -> Result<Outcome, Error> {
-        let harness = self.builder.prepare_with(self.operator.clone()).await?;
-        // The future of a run is large, so it goes on the heap and not on the test's stack.
-        Box::pin(self.setup.run(harness, earlier, point)).await
-    }
-
-    fn has_plane_for_each_run(&self) -> bool {
-        matches!(self.builder.choice, ClusterChoice::Own)
-    }
-
-    /// How many runs go side by side. A run mostly waits, so three runs can share a core. But a run
-    /// that starts its own control plane needs a whole core. The upper limits keep a large machine
-    /// from starting dozens of runs at once.
-    fn runs_at_once(&self) -> usize {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        if self.has_plane_for_each_run() { cores.min(4) } else { (3 * cores).min(12) }
+        // Gives the name of a point whose run never came to it.
+        let try_point = async |point: &FaultPoint| {
+            let run = self.setup.run(&self.scenario, &earlier, Some(point)).await;
+            Ok((!judge(point, run, baseline)?.has_reached_fault()).then(|| point.to_string()))
+        };
+        let unreached = self.setup.side_by_side(points, try_point).await?;
+        conclude(total, &unreached.into_iter().flatten().collect::<Vec<_>>())
     }
 }
 
 /// The one fault point to try, if the user has copied it from a report into the environment.
 fn point_to_replay() -> Result<Option<FaultPoint>, Error> {
-    let text = match std::env::var(REPLAY_VARIABLE) {
-        Ok(text) if !text.is_empty() => text,
-        _ => return Ok(None),
-    };
+    let Some(text) = run_to_replay() else { return Ok(None) };
     match text.parse() {
         Ok(point) => Ok(Some(point)),
         Err(()) => Err(Error::Other(format!(
@@ -214,7 +122,7 @@ fn judge(
     if findings.is_empty() {
         return Ok(run);
     }
-    Err(Error::Other(report::failure(point, &findings, &run, &baseline.stable)))
+    Err(Error::Other(report::failure(point, &run.with_hints(findings), &run, &baseline.stable)))
 }
 
 /// Sums up `total` runs that all ended well. `unreached` names the points whose runs never made the

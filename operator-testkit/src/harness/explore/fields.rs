@@ -8,12 +8,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::{ByteString, jiff::Timestamp};
-use operator_core::{
-    name::OperatorName, plan::without_bookkeeping, redact::truncated, syntax::path::FieldPath,
-};
+use operator_core::{name::OperatorName, plan::without_bookkeeping, redact::truncated};
 use serde_json::Value;
 
-use super::write::{NAMESPACE, ObjectKey};
+use super::{
+    ignored::Ignored,
+    write::{NAMESPACE, ObjectKey},
+};
 
 /// A report cuts a longer value short.
 const MAX_SHOWN_LENGTH: usize = 200;
@@ -26,7 +27,9 @@ pub(super) struct Reader<'a> {
     /// The operator's name, from which the keys of its own annotations and labels are made.
     pub(super) operator: &'a OperatorName,
     /// The fields that the test allows to differ. They are left out, with all that is below them.
-    pub(super) ignored: &'a [FieldPath],
+    pub(super) ignored: &'a [Ignored],
+    /// The addresses of the run's proxies from `Harness::outside`.
+    pub(super) proxies: Vec<String>,
     /// The run's own namespace.
     pub(super) namespace: &'a str,
     /// The UIDs of the run's objects.
@@ -46,14 +49,18 @@ impl Reader<'_> {
         if key.is_secret() {
             decode_secret_data(&mut object);
         }
-        let mut walk = Walk { reader: self, generation, keys: Vec::new(), fields: Fields::new() };
+        let mut walk =
+            Walk { reader: self, object: key, generation, keys: Vec::new(), fields: Fields::new() };
         walk.visit(&object, "");
         walk.fields
     }
 
     /// Replaces the run's namespace and UIDs in `text` by words that are the same in each run.
-    fn with_placeholders(&self, text: &str) -> String {
+    pub(super) fn with_placeholders(&self, text: &str) -> String {
         let mut text = text.replace(self.namespace, NAMESPACE);
+        for proxy in &self.proxies {
+            text = text.replace(proxy, "OUTSIDE");
+        }
         for uid in &self.uids {
             if text.contains(uid) {
                 text = text.replace(uid, "UID");
@@ -91,6 +98,7 @@ fn decode_secret_data(secret: &mut Value) {
 /// A walk through one object, which collects its fields.
 struct Walk<'a> {
     reader: &'a Reader<'a>,
+    object: &'a ObjectKey,
     /// The object's `metadata.generation`.
     generation: &'a Value,
     /// The keys that lead to the value being visited. List indexes are left out, as they are in the
@@ -102,7 +110,7 @@ struct Walk<'a> {
 impl Walk<'_> {
     /// Collects the fields of `value`, which is at `path`.
     fn visit(&mut self, value: &Value, path: &str) {
-        if self.reader.ignored.iter().any(|ignored| ignored.keys() == self.keys) {
+        if self.reader.ignored.iter().any(|ignored| ignored.matches(self.object, &self.keys)) {
             return;
         }
         match value {
@@ -190,10 +198,11 @@ mod tests {
     #[test]
     fn what_depends_on_the_run_is_gone() {
         let operator = OperatorName::new("a.example.com").unwrap();
-        let ignored = ["status.list.at".parse().unwrap()];
+        let ignored = ["status.list.at", "secrets b: data"].map(|it| Ignored::parse(it).unwrap());
         let reader = Reader {
             operator: &operator,
             ignored: &ignored,
+            proxies: Vec::new(),
             namespace: "test-1",
             uids: ["u-1"].into(),
         };

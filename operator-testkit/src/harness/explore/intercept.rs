@@ -15,7 +15,7 @@
 //! which a dead process cannot do.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     future::pending,
     io,
     sync::{Arc, Weak},
@@ -34,8 +34,10 @@ use super::{
     outcome::Outcome,
     phase::Phase,
     point::{FaultPoint, Mishap},
-    write::{Author, StableNames, Write},
+    report,
+    write::{Author, ObjectKey, StableNames, Write},
 };
+use crate::Harness;
 
 /// No more writes than this are noted in one run. An operator that makes so many is in a loop.
 pub(super) const MAX_WRITES: usize = 2000;
@@ -95,6 +97,20 @@ impl Interceptor {
         }
     }
 
+    /// Has the requests of the harness's operator and client go through this interceptor.
+    pub(super) fn attach_to(self: &Arc<Self>, harness: &mut Harness) {
+        harness.client = self.clone().for_scenario(harness.admin.clone());
+        harness.interceptor = Some(self.clone());
+    }
+
+    /// The lines of a report with the last writes up to a `resourceVersion`.
+    pub(in crate::harness) fn last_writes_up_to(&self, version: &str) -> String {
+        let version = version.parse().unwrap_or(u64::MAX);
+        let mut writes = self.writes();
+        writes.truncate(writes.iter().take_while(|write| write.version() <= Some(version)).count());
+        report::last_writes(&writes)
+    }
+
     pub(in crate::harness) fn phase(&self) -> Phase {
         *self.phase.borrow()
     }
@@ -115,7 +131,7 @@ impl Interceptor {
     }
 
     /// Waits until the run is in a phase that `is_wanted` accepts.
-    pub(super) async fn until(&self, is_wanted: impl Fn(Phase) -> bool) {
+    pub(in crate::harness) async fn until(&self, is_wanted: impl Fn(Phase) -> bool) {
         // The wait fails only if the sender is dropped, and `self` owns the sender.
         let _ = self.phase.subscribe().wait_for(|phase| is_wanted(*phase)).await;
     }
@@ -129,6 +145,16 @@ impl Interceptor {
     /// The writes that the server has accepted so far, oldest first.
     pub(super) fn writes(&self) -> Vec<Write> {
         self.so_far.lock().writes.clone()
+    }
+
+    /// The object with the most writes so far, and their number.
+    pub(super) fn most_written(&self) -> Option<(ObjectKey, usize)> {
+        let so_far = self.so_far.lock();
+        let mut counts = BTreeMap::new();
+        for write in &so_far.writes {
+            *counts.entry(&write.object).or_insert(0) += 1;
+        }
+        counts.into_iter().max_by_key(|(_, count)| *count).map(|(key, count)| (key.clone(), count))
     }
 
     pub(super) fn last_write(&self) -> Option<Instant> {
@@ -176,7 +202,7 @@ impl Interceptor {
     }
 
     /// Wraps the client that the scenario uses.
-    pub(super) fn for_scenario(self: Arc<Self>, client: Client) -> Client {
+    fn for_scenario(self: Arc<Self>, client: Client) -> Client {
         let namespace = client.default_namespace().to_owned();
         let service = tower::service_fn(move |request| {
             self.clone().send_for_scenario(client.clone(), request)
@@ -203,27 +229,48 @@ impl Interceptor {
             self.note_if_watch(&head);
             return client.send(Request::from_parts(head, body.into())).await;
         };
+        let exchange = async { exchange(&client, &head, &body).await.map_err(io::Error::other) };
+        let reply = self.send_write_of_operator(write, || has_ended(&operator), exchange).await;
+        reply.map(|reply| reply.map(Body::from)).map_err(|error| kube::Error::Service(error.into()))
+    }
+
+    /// Forwards a call of the operator that can change something in an outside system.
+    pub(in crate::harness) async fn send_outside(
+        &self,
+        head: &Parts,
+        body: &[u8],
+        exchange: impl Future<Output = io::Result<Response<Bytes>>>,
+    ) -> io::Result<Response<Bytes>> {
+        let write = Write::outside(head, body, &self.namespace);
+        // Once the operator has ended, its connection closes, and that drops this call.
+        self.send_write_of_operator(write, || self.phase() == Phase::Crashing, exchange).await
+    }
+
+    /// Makes `write` by awaiting `exchange`, with the run's fault if that is due.
+    async fn send_write_of_operator(
+        &self,
+        write: Write,
+        has_crashed: impl Fn() -> bool,
+        exchange: impl Future<Output = io::Result<Response<Bytes>>>,
+    ) -> io::Result<Response<Bytes>> {
         if self.inject_if_due(Mishap::CrashBefore, &write) {
             return pending().await;
         }
 
         let gate = self.write_gate.read().await;
         // The operator may have been crashed while this write waited at the gate.
-        if has_ended(&operator) {
+        if has_crashed() {
             drop(gate);
             return pending().await;
         }
-        let reply = exchange(&client, &head, &body).await?;
+        let reply = exchange.await?;
         let mishap = self.note_write(write, &reply);
         drop(gate);
 
         match mishap {
             Some(Mishap::CrashAfter) => pending().await,
-            Some(Mishap::LostReply) => {
-                let reset = io::Error::from(io::ErrorKind::ConnectionReset);
-                Err(kube::Error::Service(reset.into()))
-            }
-            _ => Ok(reply.map(Body::from)),
+            Some(Mishap::LostReply) => Err(io::ErrorKind::ConnectionReset.into()),
+            _ => Ok(reply),
         }
     }
 
@@ -294,6 +341,7 @@ impl Interceptor {
             return None;
         }
         write.set_reply(reply.status(), reply.body(), &self.namespace);
+        write.set_outside_reply(reply, &so_far.writes);
         let due = match write.author {
             Author::Operator => [Mishap::CrashAfter, Mishap::LostReply]
                 .into_iter()
@@ -333,6 +381,15 @@ impl Interceptor {
         if mishap != Mishap::LostReply {
             self.enter(Phase::Crashing);
         }
+    }
+}
+
+impl Harness {
+    /// Has the writes of an ordinary test noted, for the report of an `always`.
+    pub(in crate::harness) fn note_writes(&mut self) {
+        let interceptor = Arc::new(Interceptor::new(self.namespace(), Arc::default(), None));
+        interceptor.finish_starting();
+        interceptor.attach_to(self);
     }
 }
 

@@ -56,13 +56,14 @@ pub(super) fn collections<'a>(
     let mut collections = BTreeMap::new();
     for write in writes {
         // `write.object` has the placeholder `NAMESPACE` for the namespace of the write's run.
-        let is_namespaced = write.target.namespace.is_some();
+        let Some(target) = &write.target else { continue };
+        let is_namespaced = target.namespace.is_some();
         let namespace = if is_namespaced {
             Some(write.object.namespace.replace(NAMESPACE, own_namespace))
         } else {
             None
         };
-        let id = write.target.id.clone();
+        let id = target.id.clone();
         let collection = Target { id, namespace, name: None, subresource: None };
         collections.insert(collection.path(), collection);
     }
@@ -110,7 +111,7 @@ pub(super) fn without_garbage(
     // listed.
     let mut seen = uids(&listed);
     for write in writes {
-        if write.target.subresource.is_none()
+        if write.subresource().is_none()
             && let Some(uid) = write.uid()
         {
             seen.insert(uid.to_owned());

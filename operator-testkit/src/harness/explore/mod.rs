@@ -18,11 +18,14 @@
 //!    `outcome.rs` has all that is known about the run.
 //! 4. `baseline.rs` compares the run with the clean runs (`end_state.rs`), and `report.rs` words
 //!    the result.
+//!
+//! `vary/` makes such runs too, with edits in place of faults. `runs.rs` has what the two share.
 
 mod baseline;
 mod end_state;
 mod exploration;
 mod fields;
+mod ignored;
 mod intercept;
 mod late_watch;
 mod listing;
@@ -31,17 +34,21 @@ mod phase;
 mod point;
 mod report;
 mod run;
+mod runs;
 mod supervisor;
+mod vary;
 mod write;
 
 use std::sync::Arc;
 
-use operator_core::name::OperatorName;
-use operator_runtime::{__private::Observer, Operator};
+use operator_runtime::Operator;
 
-use self::{exploration::Exploration, run::Setup};
+use self::{
+    exploration::Exploration,
+    run::{LastRestart, Setup},
+};
 pub(super) use self::{intercept::Interceptor, phase::Phase};
-use crate::{Error, Harness, HarnessBuilder, error::Doing};
+use crate::{Error, Harness, HarnessBuilder};
 
 impl Harness {
     /// Crash-tests an operator.
@@ -91,15 +98,18 @@ impl HarnessBuilder {
         self
     }
 
-    /// For [`explore`](Self::explore): this field of any object may differ between runs. The path
-    /// leaves out the indexes of lists, as in `status.conditions.message`.
+    /// For [`explore`](Self::explore) and [`vary`](Self::vary): this field may differ between runs.
+    /// The path leaves out the indexes of lists, as in `status.conditions.message`. It is for any
+    /// object, unless it names one as a report does: `secrets db: data.password`.
+    ///
+    /// A field of the spec that is ignored may also change nothing under `vary`.
     pub fn ignore(mut self, path: impl Into<String>) -> Self {
         self.checks.ignored.push(path.into());
         self
     }
 
     /// For [`explore`](Self::explore): tries no more fault points than this, evenly spread. The
-    /// default is 300.
+    /// default is 300. It also limits the edits of [`vary`](Self::vary).
     pub fn max_fault_points(mut self, limit: usize) -> Self {
         self.checks.max_fault_points = Some(limit);
         self
@@ -114,13 +124,8 @@ impl HarnessBuilder {
         operator: impl Fn() -> Operator + Send + Sync + 'static,
         scenario: impl AsyncFn(&Harness) -> anyhow::Result<()>,
     ) -> Result<(), Error> {
-        let name =
-            OperatorName::new(Observer::name(&operator())).doing("use the operator's name")?;
-        let mut ignored = Vec::new();
-        for path in &self.checks.ignored {
-            ignored.push(path.parse().doing("ignore a field")?);
-        }
-        let setup = Setup { scenario, checks: &self.checks, operator: name, ignored };
-        Exploration { builder: &self, operator: Arc::new(operator), setup }.explore().await
+        let setup = Setup::new(&self, operator, LastRestart::Check)?;
+        let result = Exploration { setup: &setup, scenario }.explore().await;
+        setup.with_unused_ignores(result)
     }
 }

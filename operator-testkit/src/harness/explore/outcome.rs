@@ -14,11 +14,13 @@ use serde_json::Value;
 use super::{
     fields::{Fields, Reader, differing_paths, shown},
     listing::ListedObject,
-    write::{ObjectKey, Write},
+    write::{OUTSIDE, ObjectKey, Write},
 };
 
+const HINTS_SHOWN: usize = 3;
+
 /// All that is known about one run.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Outcome {
     /// The accepted writes of the operator and the scenario, up to the last restart.
     pub(super) writes: Vec<Write>,
@@ -34,17 +36,25 @@ pub(super) struct Outcome {
     pub(super) history: Vec<WrittenState>,
     /// What is wrong with the run, whatever other runs did. Each is a line for the report.
     pub(super) failures: Vec<String>,
+    /// Its failure is a broken `always`, whose text has the writes that led there.
+    pub(super) has_broken_an_always: bool,
+    /// What the operator had not finished when the run ended. That is no failure, but may explain one.
+    pub(super) unfinished: Vec<String>,
+    /// Each distinct call through `Harness::outside` that can change something, with its body.
+    pub(super) outside_calls: BTreeSet<String>,
     /// Whether the run came as far as its end state. If not, `end` and `history` are empty.
     pub(super) is_complete: bool,
 }
 
 /// An object at the end of a run.
+#[derive(Clone)]
 pub(super) struct FinalObject {
     pub(super) key: ObjectKey,
     pub(super) fields: Fields,
 }
 
 /// The state that a write of the operator left an object in.
+#[derive(Clone)]
 pub(super) struct WrittenState {
     pub(super) object: ObjectKey,
     /// The UID of the object's first owner.
@@ -65,6 +75,14 @@ impl Outcome {
         self.writes_before_fault.is_some()
     }
 
+    /// `findings`, after what the operator had not finished. A slow step then often ends in the last
+    /// restart, and the finding alone would point at the restart.
+    pub(super) fn with_hints(&self, findings: Vec<String>) -> Vec<String> {
+        let hint =
+            |what| format!("the run ended while {what}; have the scenario wait with `until`");
+        self.unfinished.iter().take(HINTS_SHOWN).map(hint).chain(findings).collect()
+    }
+
     /// The writes before and after the last restart.
     pub(super) fn all_writes(&self) -> impl Iterator<Item = &Write> {
         self.writes.iter().chain(&self.after_restart)
@@ -75,6 +93,8 @@ impl Outcome {
     pub(super) fn complete(&mut self, reader: &Reader<'_>, objects: &[ListedObject]) {
         self.end = self.read_end(reader, objects);
         self.history = self.read_history(reader);
+        let calls = self.writes.iter().filter_map(|write| write.call.as_ref());
+        self.outside_calls = calls.map(|call| reader.with_placeholders(&call.text)).collect();
         let changes = self.changes_by_last_restart(reader);
         self.failures.extend(changes);
         self.is_complete = true;
@@ -155,7 +175,11 @@ impl Outcome {
             } else {
                 continue;
             };
-            let counted = CountedWrite { verb, resource: write.object.resource.clone() };
+            let resource = match write.call {
+                Some(_) => format!("things {OUTSIDE}"),
+                None => write.object.resource.clone(),
+            };
+            let counted = CountedWrite { verb, resource };
             *counts.entry(counted).or_default() += 1;
         }
         counts

@@ -9,7 +9,7 @@ use std::{fmt::Display, io::Write as _};
 use super::{
     outcome::Outcome,
     point::{FaultPoint, Mishap},
-    write::StableNames,
+    write::{StableNames, Write},
 };
 
 /// The environment variable that names the one fault point to try.
@@ -60,13 +60,28 @@ pub(super) fn failure(
         if run.has_reached_fault() { "" } else { " (the run failed before it came to that)" };
     let findings = list(findings);
     let writes = writes_around_fault(point, run, stable);
+    format!("With {point}{unreached}:{findings}\n{writes}\n{}", how_to_replay(point))
+}
+
+/// The last line of a report. `run` is a fault point or an edit.
+pub(super) fn how_to_replay(run: impl Display) -> String {
+    let quoted = run.to_string().replace('\'', r"'\''");
     // With no name, the command runs every test.
     let test = test_name().unwrap_or_default();
-    format!(
-        "With {point}{unreached}:{findings}\n\
-         {writes}\n\
-         To replay it: {REPLAY_VARIABLE}='{point}' cargo test {test}"
-    )
+    format!("To replay it: {REPLAY_VARIABLE}='{quoted}' cargo test {test}")
+}
+
+/// A line for each of the last of `writes`, with the objects' real names.
+pub(super) fn last_writes(writes: &[Write]) -> String {
+    let names = writes.iter().map(|write| write.object.clone()).collect();
+    let lines =
+        writes.iter().enumerate().skip(writes.len().saturating_sub(MAX_WRITES_BEFORE_FAULT));
+    lines
+        .map(|(index, write)| {
+            format!("\n  {}: {}", write.author, write.name(&writes[..index], &names))
+        })
+        .collect::<Vec<_>>()
+        .concat()
 }
 
 /// A heading, and a line for each write near the fault.

@@ -8,14 +8,16 @@
 //!    changes now is a mistake.
 //! 4. The run cleans up after itself.
 
-use std::{any::Any, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{any::Any, cell::Cell, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use operator_core::{name::OperatorName, syntax::path::FieldPath};
+use operator_core::name::OperatorName;
+use operator_runtime::{__private::Observer, Operator};
 use tokio::time::{sleep, timeout};
 
 use super::{
     fields::Reader,
+    ignored::Ignored,
     intercept::{Interceptor, MAX_WRITES},
     late_watch,
     listing::{self, ListedObject},
@@ -26,21 +28,37 @@ use super::{
     write::{StableNames, Write},
 };
 use crate::{
-    Error, Harness, Objects,
-    harness::{checks::Checks, runner::Ending},
+    Error, Harness, HarnessBuilder, Objects,
+    error::Doing,
+    harness::{BuildOperator, always::Monitors, runner::Ending},
 };
 
 /// A scenario or an invariant times out after this many times the harness's `patience`. The
 /// `patience` is the timeout of a single wait, and a scenario may have several waits.
 const PATIENCE_FACTOR: u32 = 5;
+/// The Events with which the SDK says that it slows down a loop of writes.
+pub(super) const BRAKE_REASONS: [&str; 2] = ["HandlersLooping", "FieldContested"];
 
-/// What is the same for each run of an exploration.
-pub(super) struct Setup<'a, S> {
-    pub(super) scenario: S,
-    pub(super) checks: &'a Checks,
-    pub(super) operator: OperatorName,
+/// What is the same for each run of one call of `explore` or `vary`.
+pub(super) struct Setup<'a> {
+    /// Makes the harness of each run.
+    pub(super) builder: &'a HarnessBuilder,
+    operator: BuildOperator,
+    pub(super) name: OperatorName,
     /// The fields that the test allows to differ between runs.
-    pub(super) ignored: Vec<FieldPath>,
+    pub(super) ignored: Vec<Ignored>,
+    /// Some run has come as far as its end state, in which it has looked for the ignored fields.
+    pub(super) has_read_an_end: Cell<bool>,
+    last_restart: LastRestart,
+}
+
+/// How a run ends.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum LastRestart {
+    /// The operator must settle, and one more restart must change nothing.
+    Check,
+    /// The run ends with its scenario, in which a handler may be failing.
+    Skip,
 }
 
 /// What a run needs to know of the clean runs before it. The first run gets the default.
@@ -53,41 +71,78 @@ pub(super) struct EarlierRuns<'a> {
     pub(super) writes: Vec<&'a Write>,
 }
 
-impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
-    /// Makes one run in `harness`, whose operator has not started yet.
+impl<'a> Setup<'a> {
+    pub(super) fn new(
+        builder: &'a HarnessBuilder,
+        operator: impl Fn() -> Operator + Send + Sync + 'static,
+        last_restart: LastRestart,
+    ) -> Result<Self, Error> {
+        let name =
+            OperatorName::new(Observer::name(&operator())).doing("use the operator's name")?;
+        let ignored = builder.checks.ignored.iter().map(|text| Ignored::parse(text));
+        Ok(Self {
+            builder,
+            operator: Arc::new(operator),
+            name,
+            ignored: ignored.collect::<Result<_, _>>()?,
+            has_read_an_end: Cell::new(false),
+            last_restart,
+        })
+    }
+
+    /// Makes one run in a new harness. `point` is `None` for a run with no fault.
     ///
     /// An error means that the run could not be made. What is wrong with the operator is in the
     /// outcome.
     pub(super) async fn run(
         &self,
+        scenario: &impl AsyncFn(&Harness) -> anyhow::Result<()>,
+        earlier: &EarlierRuns<'_>,
+        point: Option<&FaultPoint>,
+    ) -> Result<Outcome, Error> {
+        let harness = self.builder.prepare_with(self.operator.clone()).await?;
+        // The future of a run is large, so it goes on the heap and not on the test's stack.
+        Box::pin(self.run_in(harness, scenario, earlier, point)).await
+    }
+
+    async fn run_in(
+        &self,
         mut harness: Harness,
+        scenario: &impl AsyncFn(&Harness) -> anyhow::Result<()>,
         earlier: &EarlierRuns<'_>,
         point: Option<&FaultPoint>,
     ) -> Result<Outcome, Error> {
         let interceptor =
             Arc::new(Interceptor::new(&harness.namespace, earlier.stable.clone(), point.cloned()));
-        harness.client = interceptor.clone().for_scenario(harness.admin.clone());
-        harness.interceptor = Some(interceptor.clone());
+        interceptor.attach_to(&mut harness);
 
         // The supervisor starts, crashes and restarts the operator when the interceptor says so. It
         // returns only on an error, and `delay_events` never returns. So the `select!` normally
         // ends when the scenario has been played.
         let played = tokio::select! {
-            played = self.play(&harness, &interceptor) => played,
+            played = self.play(&harness, scenario, &interceptor) => played,
             Err(error) = supervisor::supervise(&harness, &interceptor, point) => {
                 Err(error.to_string())
             }
             never = late_watch::delay_events(&harness, &interceptor, point) => match never {},
         };
         interceptor.cancel_fault();
-        let outcome = match played {
+        // A broken invariant also fails the scenario's waits, and is the better report.
+        let always = harness.check_always().await.map_err(|error| error.to_string());
+        let has_broken_an_always = always.is_err();
+        let outcome = match always.and(played) {
             Ok(()) => self.check_end(&harness, &interceptor, earlier).await?,
-            Err(failure) => Outcome { failures: vec![failure], ..interceptor.outcome_so_far() },
+            Err(failure) => Outcome {
+                failures: vec![failure],
+                has_broken_an_always,
+                ..interceptor.outcome_so_far()
+            },
         };
 
         // The clean-up's requests are no part of the run, so they bypass the interceptor.
         harness.client = harness.admin.clone();
         harness.interceptor = None;
+        harness.monitors = Monitors::default();
         let cleaned_up = clean_up(harness, &outcome.writes).await;
         // A failure of the run may be the very reason why the clean-up fails, as with a finalizer
         // that is never removed. Report the run's failure then.
@@ -98,10 +153,22 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
     }
 
     /// Plays the scenario, and waits for the operator to settle. An error is a line for the report.
-    async fn play(&self, harness: &Harness, interceptor: &Interceptor) -> Result<(), String> {
+    async fn play(
+        &self,
+        harness: &Harness,
+        scenario: &impl AsyncFn(&Harness) -> anyhow::Result<()>,
+        interceptor: &Interceptor,
+    ) -> Result<(), String> {
         interceptor.until(Phase::is_up).await;
-        if let Some(failure) = failure_of(harness, (self.scenario)(harness)).await {
-            return Err(format!("the scenario fails: {failure}"));
+        if let Some(failure) = failure_of(harness, scenario(harness)).await {
+            return Err(match self.last_restart {
+                LastRestart::Check => format!("the scenario fails: {failure}"),
+                // The scenario is not the user's.
+                LastRestart::Skip => failure,
+            });
+        }
+        if self.last_restart == LastRestart::Skip {
+            return Ok(());
         }
         let settled = settle_and_cancel_fault(harness, interceptor).await;
         settled.map_err(|error| format!("it does not come to rest: {error}"))
@@ -124,7 +191,8 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
         // webhook. Its writes are blocked, so that the listed objects show exactly the writes that
         // have been noted.
         let blocked_writes = interceptor.block_writes().await;
-        let mut outcome = Outcome { failures, ..interceptor.outcome_so_far() };
+        let unfinished = unfinished(harness).await?;
+        let mut outcome = Outcome { failures, unfinished, ..interceptor.outcome_so_far() };
         if outcome.writes.len() >= MAX_WRITES {
             let failure =
                 format!("it makes {MAX_WRITES} writes or more, which is too many to explore");
@@ -141,7 +209,9 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
             // value differs after the restart and in the next run, and never agrees by chance.
             sleep(Duration::from_secs(1)).await;
         }
-        self.restart_once_more(harness, &mut outcome.failures).await;
+        if self.last_restart == LastRestart::Check {
+            self.restart_once_more(harness, &mut outcome.failures).await;
+        }
         let all_writes = interceptor.writes();
         let later_writes = all_writes[outcome.writes.len()..].iter();
         outcome.after_restart =
@@ -152,7 +222,7 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
             listing::add_objects(harness, &earlier.writes, &outcome.after_restart, &mut listed)
                 .await?;
         }
-        self.complete(&mut outcome, listed, &all_writes, harness.namespace());
+        self.complete(&mut outcome, listed, &all_writes, harness);
         Ok(outcome)
     }
 
@@ -170,20 +240,24 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
         }
     }
 
-    /// Gives `outcome` its end state, from the objects that were listed in the run's `namespace`.
+    /// Gives `outcome` its end state, from the objects that were listed in its `harness`.
     fn complete(
         &self,
         outcome: &mut Outcome,
         listed: Vec<ListedObject>,
         all_writes: &[Write],
-        namespace: &str,
+        harness: &Harness,
     ) {
         // The reader replaces each UID by a placeholder. A field may still have the UID of a
         // deleted object, so collect the UIDs of the written objects as well as the listed objects.
         let listed_uids = listing::uids(&listed);
         let written_uids = all_writes.iter().filter_map(Write::uid);
         let uids = written_uids.chain(listed_uids.iter().map(String::as_str)).collect();
-        let reader = Reader { operator: &self.operator, ignored: &self.ignored, namespace, uids };
+        let proxies = harness.outside_proxies.lock().addresses.values().cloned().collect();
+        let namespace = harness.namespace();
+        let reader =
+            Reader { operator: &self.name, ignored: &self.ignored, proxies, namespace, uids };
+        self.has_read_an_end.set(true);
         let objects = listing::without_garbage(listed, &outcome.writes);
         outcome.complete(&reader, &objects);
     }
@@ -191,13 +265,26 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
     /// The failure of each invariant that does not hold now.
     async fn broken_invariants(&self, harness: &Harness) -> Vec<String> {
         let mut failures = Vec::new();
-        for invariant in &self.checks.invariants {
+        for invariant in &self.builder.checks.invariants {
             if let Some(failure) = failure_of(harness, invariant(harness)).await {
                 failures.push(failure);
             }
         }
         failures
     }
+}
+
+/// The handlers that wait or have failed, and the writes that the SDK holds back.
+async fn unfinished(harness: &Harness) -> Result<Vec<String>, Error> {
+    let mut unfinished = harness.unfinished_calls();
+    for event in harness.events().await? {
+        if event.reason.is_some_and(|reason| BRAKE_REASONS.contains(&&*reason)) {
+            let message = event.message.unwrap_or_default();
+            unfinished
+                .insert(0, format!("the SDK's brake was slowing a loop of writes ({message})"));
+        }
+    }
+    Ok(unfinished)
 }
 
 /// Awaits a scenario or an invariant. Says why if it returns an error, panics or hangs.
@@ -252,7 +339,7 @@ async fn launch_and_settle(harness: &Harness) -> Result<(), Error> {
 ///
 /// On the user's own cluster, it deletes the whole namespace. On a control plane of the testkit, it
 /// deletes only the Services, since hundreds of runs would otherwise use up the cluster IPs.
-async fn clean_up(mut harness: Harness, writes: &[Write]) -> Result<(), Error> {
+async fn clean_up(harness: Harness, writes: &[Write]) -> Result<(), Error> {
     if harness.control_plane().is_none() {
         return harness.finish().await;
     }

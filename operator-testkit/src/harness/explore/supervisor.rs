@@ -30,6 +30,7 @@ pub(super) async fn supervise(
     // The phase `Crashing`. The interceptor must note each write that is under way, before the next
     // operator can see the result of that write.
     let blocked_writes = interceptor.block_writes().await;
+    let was_running = harness.running.lock().is_some();
     harness.end(Ending::Crash).await?;
     drop(blocked_writes);
 
@@ -42,7 +43,10 @@ pub(super) async fn supervise(
         interceptor.enter(Phase::Restarting);
     }
 
-    harness.launch().await?;
+    // A scenario that has stopped the operator starts it again itself.
+    if was_running {
+        harness.launch().await?;
+    }
     interceptor.enter(Phase::UpAgain);
     pending().await
 }

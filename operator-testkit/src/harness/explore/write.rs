@@ -7,12 +7,15 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use http::{Method, StatusCode, request::Parts};
+use bytes::Bytes;
+use http::{HeaderValue, Method, Response, StatusCode, header, request::Parts};
 use operator_core::plan::{Target, Treatment};
 use serde_json::Value;
 
 /// Stands for the namespace of a run, which has a new name each time.
 pub(super) const NAMESPACE: &str = "NAMESPACE";
+/// Stands for the resource in a call to an outside system.
+pub(super) const OUTSIDE: &str = "outside";
 /// Stands for a name that is generated or not known.
 const ANY_NAME: &str = "*";
 
@@ -100,14 +103,27 @@ impl fmt::Display for Author {
     }
 }
 
-/// A request that changes a stored object.
+/// A call through `Harness::outside`.
+#[derive(Clone, Debug)]
+pub(super) struct OutsideCall {
+    /// Its method, its URI and its body.
+    pub(super) text: String,
+    /// Its header `Idempotency-Key`.
+    key: Option<HeaderValue>,
+    /// What it has made: as a rule the `id` or the `Location` in its reply.
+    made: Option<String>,
+}
+
+/// A request that changes a stored object, or something in an outside system.
 #[derive(Clone, Debug)]
 pub(super) struct Write {
     pub(super) author: Author,
     method: Method,
     pub(super) object: ObjectKey,
-    /// What the request's URL names, with the real namespace.
-    pub(super) target: Target,
+    /// What the request's URL names, with the real namespace. `None` for a call to an outside system.
+    pub(super) target: Option<Target>,
+    /// `None` for a write to the API server.
+    pub(super) call: Option<OutsideCall>,
     /// Whether the write has made a new object. A server-side apply can do that too.
     pub(super) has_created: bool,
     /// The object as the server sent it back, or a `Status`. `Null` until the reply has come.
@@ -140,23 +156,75 @@ impl Write {
             author,
             method: head.method.clone(),
             object: ObjectKey::new(&target, name, own_namespace),
-            target,
+            target: Some(target),
+            call: None,
             has_created: false,
             reply: Value::Null,
         })
     }
 
-    /// Stores the reply with which the server has accepted the write.
+    /// The write that a call to an outside system makes. Its object is the path that it calls.
+    pub(super) fn outside(head: &Parts, body: &[u8], own_namespace: &str) -> Self {
+        let name = head.uri.path().replace(own_namespace, NAMESPACE);
+        let text = format!("{} {} {}", head.method, head.uri, String::from_utf8_lossy(body));
+        let key = head.headers.get("idempotency-key").cloned();
+        Self {
+            author: Author::Operator,
+            method: head.method.clone(),
+            object: ObjectKey { resource: OUTSIDE.into(), namespace: NAMESPACE.into(), name },
+            target: None,
+            call: Some(OutsideCall { text, key, made: None }),
+            has_created: false,
+            reply: Value::Null,
+        }
+    }
+
+    /// Notes whether this call to an outside system has made something that no `earlier` call to its
+    /// path has made.
+    pub(super) fn set_outside_reply(&mut self, reply: &Response<Bytes>, earlier: &[Self]) {
+        let Some(call) = &mut self.call else { return };
+        let is_created = reply.status() == StatusCode::CREATED;
+        if !is_created && self.method != Method::POST {
+            return;
+        }
+        let body: Value = serde_json::from_slice(reply.body()).unwrap_or(Value::Null);
+        let location = reply.headers().get(header::LOCATION).map(|it| format!("{it:?}"));
+        // An answer that names nothing is told from another by its idempotency key, or else its text.
+        let unnamed = match &call.key {
+            Some(key) => format!("{key:?}"),
+            None => String::from_utf8_lossy(reply.body()).into(),
+        };
+        call.made = body.get("id").map(Value::to_string);
+        if is_created && call.made.is_none() {
+            call.made = Some(location.unwrap_or(unnamed));
+        }
+        let to_same_path = earlier.iter().filter(|write| write.object == self.object);
+        let is_repeat =
+            to_same_path.filter_map(|it| it.call.as_ref()).any(|it| it.made == call.made);
+        self.has_created = call.made.is_some() && !is_repeat;
+    }
+
+    pub(super) fn subresource(&self) -> Option<&str> {
+        self.target.as_ref()?.subresource.as_deref()
+    }
+
+    /// The `resourceVersion` that the write has given its object, if the reply has it.
+    pub(super) fn version(&self) -> Option<u64> {
+        self.reply["metadata"]["resourceVersion"].as_str()?.parse().ok()
+    }
+
+    /// Stores the reply with which the API server has accepted the write.
     pub(super) fn set_reply(&mut self, status: StatusCode, body: &[u8], own_namespace: &str) {
+        let Some(target) = &self.target else { return };
         // If the client has asked for another format than JSON, the write has no known state.
         self.reply = serde_json::from_slice(body).unwrap_or(Value::Null);
         // A subresource, such as a pod's eviction, answers 201 without making an object.
-        self.has_created = status == StatusCode::CREATED && self.target.subresource.is_none();
+        self.has_created = status == StatusCode::CREATED && target.subresource.is_none();
         // Only the reply has the name that the server has generated.
         if self.has_created
             && let Some(name) = self.reply["metadata"]["name"].as_str()
         {
-            self.object = ObjectKey::new(&self.target, name, own_namespace);
+            self.object = ObjectKey::new(target, name, own_namespace);
         }
     }
 
@@ -165,14 +233,15 @@ impl Write {
     }
 
     pub(super) fn is_deletion(&self) -> bool {
-        self.method == Method::DELETE || self.target.subresource.as_deref() == Some("eviction")
+        // An outside system may answer a second deletion as it did the first.
+        (self.method == Method::DELETE && self.call.is_none())
+            || self.subresource() == Some("eviction")
     }
 
     /// The whole object after the write, if the server sent it.
     pub(super) fn state(&self) -> Option<&Value> {
         // Other subresources, such as `scale`, answer with an object of another kind.
-        let answers_with_object =
-            matches!(self.target.subresource.as_deref(), None | Some("status"));
+        let answers_with_object = matches!(self.subresource(), None | Some("status"));
         let is_whole = self.reply["metadata"]["uid"].is_string()
             && self.reply["kind"] != "PartialObjectMetadata";
         if answers_with_object && is_whole && !self.is_deletion() {
@@ -211,7 +280,7 @@ impl Write {
         };
         let resource = &self.object.resource;
         let name = self.object.general(stable).qualified_name();
-        match &self.target.subresource {
+        match self.subresource() {
             Some(subresource) => format!("{verb} {resource}/{subresource} {name}"),
             None => format!("{verb} {resource} {name}"),
         }
