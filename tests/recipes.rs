@@ -124,7 +124,7 @@ mod provider_id {
     #[tokio::test]
     async fn a_crash_after_the_request_makes_no_second_disk_while_the_first_does_not_show()
     -> Result<()> {
-        let (mut harness, provider) = start(&["hang", "lag"]).await?;
+        let (harness, provider) = start(&["hang", "lag"]).await?;
         harness.apply(&disk()).await?;
         provider.journal.until("create").await;
         harness.crash().await?;
@@ -196,7 +196,7 @@ mod password {
 
     #[tokio::test]
     async fn it_outlasts_a_restart() -> Result<()> {
-        let mut harness = Harness::start(|| operator().module(module_path!())).await?;
+        let harness = Harness::start(|| operator().module(module_path!())).await?;
         harness.apply(&object("Account", json!({"user": "app"}))).await?;
         let first = harness.until("a", |_: &Secret| true).await?.data.unwrap();
         harness.restart().await?;

@@ -6,6 +6,8 @@ mod database;
 mod explore;
 #[path = "examples/fake_provider.rs"]
 mod fake_provider;
+#[path = "examples/fake_valkey.rs"]
+mod fake_valkey;
 #[path = "examples/plan.rs"]
 mod plan;
 #[path = "examples/uptime.rs"]

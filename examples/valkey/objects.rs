@@ -11,7 +11,7 @@ use operator_runtime::{
 };
 use serde_json::{Value, from_value};
 
-use crate::{
+use super::{
     Valkey,
     server::{NOBODY, PORT},
 };

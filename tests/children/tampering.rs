@@ -103,7 +103,7 @@ fn essence(child: &Value) -> Value {
 
 /// Crashes the operator after each write that changes a child, until it has no more to make.
 /// Returns how often.
-async fn crash_after_each_write(harness: &mut Harness, kinds: &[Objects], name: &str) -> usize {
+async fn crash_after_each_write(harness: &Harness, kinds: &[Objects], name: &str) -> usize {
     let (mut allowed, mut last) = (0, Vec::new());
     for crashes in 0..40 {
         // Dry runs and refused applies change nothing, so it gets further each time until something
@@ -132,8 +132,7 @@ async fn crash_after_each_write(harness: &mut Harness, kinds: &[Objects], name: 
 #[tokio::test]
 async fn always_ends_with_the_wanted_children_and_then_no_writes() {
     let harness = Harness::builder().given(crd("Widget", json!({}), json!({})).to_string());
-    let mut harness =
-        harness.start(|| Operator::new(OPERATOR).module(module_path!())).await.unwrap();
+    let harness = harness.start(|| Operator::new(OPERATOR).module(module_path!())).await.unwrap();
     let kinds = [
         harness.objects::<Deployment>(),
         harness.objects::<Service>(),
@@ -161,7 +160,7 @@ async fn always_ends_with_the_wanted_children_and_then_no_writes() {
         }
         println!("seed {seed}");
         if is_crashing {
-            crashes += crash_after_each_write(&mut harness, &kinds, &name).await;
+            crashes += crash_after_each_write(&harness, &kinds, &name).await;
         }
         if is_down {
             harness.restart().await.unwrap();

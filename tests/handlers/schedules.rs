@@ -270,26 +270,34 @@ async fn a_failed_tick_stays_failed_through_a_restart_and_stops_no_later_tick() 
 }
 
 #[tokio::test]
-async fn a_tick_that_is_held_up_shows_in_the_metrics() {
+async fn a_tick_that_holds_up_the_next_shows_in_the_metrics() {
     let harness = harness!();
-    go_to_noon(&harness).await;
-    let _running = harness.start_operator().await;
-    harness.create("w", scheduled("0 3 * * *", None)).await;
+    let running = harness.start_operator().await;
     harness.journal().set("waits");
+    harness.create("w", scheduled("0 0 1 1 *", None)).await;
+    let widget = harness.widgets().until("w", |it| record(it)["ticks"].is_object()).await.unwrap();
     let overdue = async || {
+        harness.settle().await.unwrap();
         let (_, metrics) = ask_health(&harness.log(), "/metrics").await.unwrap();
         let line = metrics.lines().find(|line| line.starts_with("operator_tick_overdue_seconds"));
-        line.unwrap().rsplit(' ').next().unwrap().parse::<f64>().unwrap()
+        Duration::from_secs_f64(line.unwrap().rsplit(' ').next().unwrap().parse().unwrap())
     };
-    harness.advance(DAY).await.unwrap();
-    assert!(overdue().await == 0.0);
-    harness.advance(DAY).await.unwrap();
-    let hours = overdue().await / 3600.0;
-    assert!((9.0..9.1).contains(&hours), "{hours}");
+    assert_eq!(overdue().await, Duration::ZERO);
+
+    // The metrics go by the real clock, so the tick has to lie in the real past.
+    running.stop().await.unwrap();
+    let mut record = record(&widget);
+    record["ticks"]["tick/timer"]["next"] = at(date(2020, 1, 1), 0, 0).as_millisecond().into();
+    record["ticks"]["tick/timer"]["trouble"] = "waiting".into();
+    let annotations = json!({format!("{OPERATOR}/record"): record.to_string()});
+    harness.widgets().patch("w", json!({"metadata": {"annotations": annotations}})).await.unwrap();
+    let _running = harness.start_operator().await;
+    let since_next = Timestamp::now().duration_since(at(date(2021, 1, 1), 0, 0)).unsigned_abs();
+    assert!(overdue().await.abs_diff(since_next) < Duration::from_mins(1));
     harness.journal().clear("waits");
     harness.advance(Duration::from_mins(2)).await.unwrap();
     assert_eq!(harness.journal().count("w "), 2);
-    assert!(overdue().await == 0.0);
+    assert_eq!(overdue().await, Duration::ZERO);
 }
 
 #[tokio::test]

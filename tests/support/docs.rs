@@ -45,6 +45,9 @@ mod limits {}
 #[doc = include_str!("../../docs/members.md")]
 mod members {}
 
+#[doc = include_str!("../../docs/vary.md")]
+mod vary {}
+
 #[doc = include_str!("../../docs/jobs.md")]
 mod jobs {}
 

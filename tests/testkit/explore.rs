@@ -8,9 +8,7 @@ use operator_tests::*;
 use parking_lot::Mutex;
 use serde_json::from_value;
 
-/// Whether the handlers run with their bug.
-#[derive(Clone, Copy)]
-struct Planted(bool);
+use super::planted::{Planted, TURNS};
 
 /// The fake of an outside system: the volumes of each namespace.
 static VOLUMES: Mutex<BTreeMap<String, Vec<String>>> = Mutex::new(BTreeMap::new());
@@ -77,9 +75,6 @@ async fn create_and_delete(harness: &Harness) -> Result<()> {
     harness.objects::<Widget>().delete("w").await?;
     Ok(harness.until_gone::<Widget>("w").await?)
 }
-
-/// An exploration makes several runs at once, so only a few explorations may run together.
-static TURNS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(3);
 
 /// The report for the bug, once the repair has passed.
 async fn report(
@@ -589,7 +584,7 @@ mod clock {
 
     #[tokio::test]
     async fn advance_brings_on_a_back_off_a_timer_a_requeue_and_the_end_of_a_sleep() -> Result<()> {
-        let mut harness = builder().start(operator("clock", false)).await?;
+        let harness = builder().start(operator("clock", false)).await?;
         harness
             .apply("{apiVersion: test.example.com/v1, kind: Widget, metadata: {name: w}, spec: {}}")
             .await?;

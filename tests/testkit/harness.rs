@@ -53,7 +53,7 @@ fn site(name: &str, mode: &str) -> String {
 
 #[tokio::test]
 async fn it_applies_settles_breaks_restarts_and_collects_garbage() {
-    let mut harness = Harness::start(operator).await.unwrap();
+    let harness = Harness::start(operator).await.unwrap();
     let refusals = harness
         .inject(Fault::reply(503, "busy").on(|request| request.uri.contains("/status")).times(2));
     harness.apply(&(site("a", "fine") + &site("b", "fine"))).await.unwrap();
@@ -82,7 +82,7 @@ async fn it_applies_settles_breaks_restarts_and_collects_garbage() {
 
 #[tokio::test]
 async fn the_webhooks_are_in_effect_as_soon_as_it_has_started() {
-    let mut harness = Harness::start(operator).await.unwrap();
+    let harness = Harness::start(operator).await.unwrap();
     let invalid = json!({
         "apiVersion": "harness.example.com/v1",
         "kind": "Site",
@@ -100,7 +100,7 @@ async fn the_webhooks_are_in_effect_as_soon_as_it_has_started() {
 
 #[tokio::test]
 async fn a_crash_drops_the_running_handler_and_it_runs_again() {
-    let mut harness = Harness::start(operator).await.unwrap();
+    let harness = Harness::start(operator).await.unwrap();
     harness.apply(&site("a", "hangs")).await.unwrap();
     harness.until::<ConfigMap>("a", |_| true).await.unwrap();
     harness.crash().await.unwrap();

@@ -36,7 +36,7 @@ async fn outdated_members_go_from_the_top_and_the_primary_last() {
 
 #[tokio::test]
 async fn a_set_at_rest_costs_no_request_and_only_its_own_pods_are_watched() {
-    let mut scene = three().await;
+    let scene = three().await;
     let before = scene.harness.requests().await.len();
     scene.harness.restart().await.unwrap();
     scene.until_ready().await;

@@ -1,8 +1,8 @@
-//! Each example under `Harness::explore`. Its source is included, since the harness runs it in this
+//! Each example under `explore`, and each that has a CRD under `vary`. Its source is included, since the harness runs it in this
 //! process.
 #![allow(dead_code, reason = "each example has a `main`")]
 
-use operator_testkit::Harness;
+use operator_testkit::{ControlPlane, Harness};
 
 /// Each exploration keeps the cores busy by itself.
 static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
@@ -11,16 +11,15 @@ mod admission {
     include!("../../admission.rs");
     use super::*;
 
+    fn operator() -> Operator {
+        let operator = Operator::new("queues.example.com").module(module_path!());
+        operator.crd::<Queue>().crd::<v1alpha1::Queue>()
+    }
+
     /// It has only webhooks, whose answers a crash cannot change.
     #[tokio::test]
     async fn has_no_write_to_crash_at() {
         let _alone = ALONE.lock().await;
-        let operator = || {
-            Operator::new("queues.example.com")
-                .module(module_path!())
-                .crd::<Queue>()
-                .crd::<v1alpha1::Queue>()
-        };
         let scenario = async |harness: &Harness| {
             harness
                 .apply(
@@ -34,6 +33,20 @@ mod admission {
         let error =
             Harness::builder().own_control_plane().explore(operator, scenario).await.unwrap_err();
         operator_tests::assert_says!(error, "the operator wrote nothing");
+    }
+
+    /// It makes nothing of its fields, so this shows that no value makes a webhook panic.
+    #[tokio::test]
+    async fn each_field_can_be_varied() -> Result<()> {
+        let _alone = ALONE.lock().await;
+        let yaml =
+            "{apiVersion: example.com/v1, kind: Queue, metadata: {name: a}, spec: {engine: nats}}";
+        let builder = Harness::builder()
+            .own_control_plane()
+            .ignore("spec")
+            .values("spec.engine", ["kafka"])
+            .values("spec.replicas", [5]);
+        Ok(builder.vary(operator, yaml).await?)
     }
 }
 
@@ -115,6 +128,24 @@ mod database {
     async fn no_fault_repeats_or_loses_a_backup() -> Result<()> {
         let _alone = ALONE.lock().await;
         Ok(Harness::builder().run_workloads().explore(operator, backups).await?)
+    }
+
+    #[tokio::test]
+    async fn each_field_can_be_varied() -> Result<()> {
+        let _alone = ALONE.lock().await;
+        let secret = |name| json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": {"tls.crt": name}});
+        let yaml = format!("{}\n---\n{}", secret("tls"), include_str!("../../database.yaml"));
+        let builder = Harness::builder()
+            .values("spec.version", ["17.6"])
+            .values("spec.tlsSecret", ["tls", "missing"])
+            .values("spec.podOverride", [json!({"spec": {"nodeSelector": {"disk": "ssd"}}})])
+            .values("spec.window.start", ["0 22 * * 6", "0 22 * * 0"])
+            .values("spec.window.duration", ["6h", "2h"])
+            .values("spec.window.timeZone", ["Europe/Berlin"])
+            .values("spec.backup.schedule", ["0 0 29 2 *", "0 1 29 2 *"])
+            .values("spec.backup.timeZone", ["Europe/Berlin"]);
+        // These matter only at a release or at a tick.
+        Ok(builder.ignore("spec.window").ignore("spec.backup").vary(operator, &yaml).await?)
     }
 }
 
@@ -198,10 +229,36 @@ mod secret_replicator {
         let _alone = ALONE.lock().await;
         let source =
             "{apiVersion: v1, kind: Secret, metadata: {name: registry}, stringData: {key: first}}";
-        let operator = || {
-            Operator::new("replicator.example.com").module(module_path!()).crd::<SecretReplica>()
-        };
         Ok(Harness::builder().own_control_plane().given(source).explore(operator, scenario).await?)
+    }
+
+    fn operator() -> Operator {
+        let operator = Operator::new("replicator.example.com").module(module_path!());
+        operator.crd::<SecretReplica>().namespace("default").namespace("kube-public")
+    }
+
+    #[tokio::test]
+    async fn each_field_can_be_varied() -> Result<()> {
+        let _alone = ALONE.lock().await;
+        let yaml = "
+{apiVersion: v1, kind: Secret, metadata: {name: a}, stringData: {key: a}}
+---
+{apiVersion: v1, kind: Secret, metadata: {name: b}, stringData: {key: b}}
+---
+apiVersion: example.com/v1
+kind: SecretReplica
+metadata: {name: a}
+spec:
+  sourceNamespace: $(TEST_NAMESPACE)
+  sourceName: a
+  matchLabels: {kubernetes.io/metadata.name: default}
+";
+        let builder = Harness::builder()
+            .own_control_plane()
+            .values("spec.sourceNamespace", ["default"])
+            .values("spec.sourceName", ["b"])
+            .values("spec.matchLabels", [json!({"kubernetes.io/metadata.name": "kube-public"})]);
+        Ok(builder.vary(operator, yaml).await?)
     }
 }
 
@@ -235,30 +292,74 @@ mod uptime {
         Ok(())
     }
 
+    fn operator() -> Operator {
+        Operator::new("uptime.example.com").module(module_path!()).crd::<UptimeCheck>()
+    }
+
+    fn with_provider(provider: &FakeProvider) -> operator_testkit::HarnessBuilder {
+        let token_file = provider.token_file.clone();
+        Harness::builder().outside(&provider.url, move |operator, url| {
+            let provider_token_file = token_file.path().into();
+            operator.state(Flags { provider_url: url.parse().unwrap(), provider_token_file })
+        })
+    }
+
     #[tokio::test]
     async fn survives_each_fault() -> Result<()> {
         let _alone = ALONE.lock().await;
         let provider = FakeProvider::start().await;
-        let [for_flags, for_scenario, for_invariant] = [(); 3].map(|()| provider.clone());
-        let operator = move || {
-            let flags = Flags {
-                provider_url: for_flags.url.parse().unwrap(),
-                provider_token_file: for_flags.token_file.path().into(),
-            };
-            Operator::new("uptime.example.com")
-                .module(module_path!())
-                .crd::<UptimeCheck>()
-                .state(flags)
-        };
-        let builder = Harness::builder().invariant(async move |harness| {
+        let for_invariant = provider.clone();
+        let builder = with_provider(&provider).invariant(async move |harness| {
             let checks = for_invariant.checks_in(harness.namespace());
             ensure!(checks == ["shop https://b.example.com"], "the provider has {checks:?}");
             Ok(())
         });
-        builder
-            .explore(operator, async move |harness| scenario(harness, &for_scenario).await)
-            .await?;
+        builder.explore(operator, async |harness| scenario(harness, &provider).await).await?;
         assert!(provider.repeats() > 0, "no fault made the operator repeat a create");
         Ok(())
+    }
+
+    #[tokio::test]
+    async fn each_field_can_be_varied() -> Result<()> {
+        let _alone = ALONE.lock().await;
+        let yaml = "{apiVersion: example.com/v1, kind: UptimeCheck, metadata: {name: shop}, spec: {url: 'https://a.example.com'}}";
+        let builder = with_provider(&FakeProvider::start().await);
+        Ok(builder
+            .values("spec.url", ["https://b.example.com", "ftp://c"])
+            .vary(operator, yaml)
+            .await?)
+    }
+}
+
+mod valkey {
+    include!("../../valkey.rs");
+    use super::*;
+
+    /// Pods that are new come up side by side, so only those that are going count.
+    fn at_most_one_goes(pods: &[Pod]) -> bool {
+        pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_some()).count() <= 1
+    }
+
+    #[tokio::test]
+    async fn each_field_can_be_varied_with_one_member_down_at_most() -> Result<()> {
+        let _alone = ALONE.lock().await;
+        let operator =
+            || Operator::new("valkey.example.com").module(module_path!()).crd::<Valkey>();
+        let builder = Harness::builder()
+            .control_plane(ControlPlane::shared()?)
+            .pods(crate::fake_valkey::run)
+            .always("one member down at most", at_most_one_goes)
+            .values("spec.image", ["valkey/valkey:9.1"])
+            .values("spec.config", [json!({"maxmemory": "1gb"})])
+            .values("spec.podOverride", [json!({"spec": {"nodeSelector": {"disk": "ssd"}}})])
+            .values("spec.size", [2])
+            .values("spec.window.start", ["0 22 * * 6", "0 22 * * 0"])
+            .values("spec.window.duration", ["6h", "2h"])
+            .values("spec.window.timeZone", ["Europe/Berlin"])
+            .ignore("spec.window")
+            // A roll ends with another primary than a new object has.
+            .ignore("status.primary")
+            .ignore("services cache: spec.selector");
+        Ok(builder.vary(operator, include_str!("../../valkey.yaml")).await?)
     }
 }

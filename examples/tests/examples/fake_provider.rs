@@ -135,6 +135,9 @@ async fn update(
     let mut data = fake.data.lock().unwrap();
     let check = data.checks.get_mut(&id).filter(|check| check["owner"] == query["owner"]);
     let check = check.ok_or(StatusCode::NOT_FOUND)?;
+    if !wanted["url"].as_str().unwrap().starts_with("https://") {
+        return Err(StatusCode::UNPROCESSABLE_ENTITY);
+    }
     check["url"] = wanted["url"].clone();
     Ok(Json(check.clone()))
 }

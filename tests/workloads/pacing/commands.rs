@@ -109,7 +109,7 @@ async fn rollout_shows_and_pauses_and_releases_and_resumes() {
 
 #[tokio::test]
 async fn a_halt_shows_in_the_metrics_and_in_rollout_and_a_person_can_lift_it() {
-    let mut scene = Scene::new(1, ["a", "b"].map(|name| ship(name, "Members", json!({})))).await;
+    let scene = Scene::new(1, ["a", "b"].map(|name| ship(name, "Members", json!({})))).await;
     scene.harness.stop().await.unwrap();
     let _running = scene.harness.workloads().run();
     let mut command = fixture_in(&scene.harness, "fleet");

@@ -103,7 +103,7 @@ async fn no_more_than_the_limit_restart_unasked_and_no_edit_waits_and_the_rollou
         fleet::add(operator, Release::new("app:1"))
     };
     // This operator only installs the CRD.
-    let mut harness = builder().start(operator).await.unwrap();
+    let harness = builder().start(operator).await.unwrap();
     harness.stop().await.unwrap();
     let _running = harness.workloads().run();
     let ships = harness.at(SHIPS);

@@ -1,6 +1,6 @@
-//! The benchmark's part `explore`: how long two crash tests (`Harness::explore`) take, when they
-//! are built as `cargo test` builds them. One is the test of the crate that `cargo xtask new` makes
-//! from its template, and the other is that of the `database` example.
+//! The benchmark's part `explore`: how long `explore` and `vary` take, when they are built as
+//! `cargo test` builds them. It times the tests of the crate that `cargo xtask new` makes from its
+//! template, and those of the `database` example.
 
 use std::{fs, path::Path, process::Command, time::Instant};
 
@@ -19,11 +19,23 @@ pub fn measure() -> Result<String> {
     fs::create_dir(scratch.path().join(".cargo"))?;
     fs::write(scratch.path().join(".cargo/config.toml"), &manifest[profiles..])?;
 
-    let template_test = ["--test", "operator", "survives_each_fault"];
-    let database_test = ["--workspace", "--test", "examples", "explore::database"];
-    let mut table = Table::new(&["Explore test", "Runs with a fault", "Time (s)"]);
-    table.add_row(&time_test("The template's", &new_crate, &template_test)?);
-    table.add_row(&time_test("`database`'s", cargo::root(), &database_test)?);
+    let mut table = Table::new(&["Test", "Fault points or edits", "Time (s)"]);
+    for (method, test) in [("explore", "survives_each_fault"), ("vary", "each_field_can_be_varied")]
+    {
+        let template_test = ["--test", "operator", test];
+        let database_test =
+            ["--workspace", "--test", "examples", &format!("explore::database::{test}")];
+        table.add_row(&time_test(
+            &format!("The template's `{method}`"),
+            &new_crate,
+            &template_test,
+        )?);
+        table.add_row(&time_test(
+            &format!("`database`'s `{method}`"),
+            cargo::root(),
+            &database_test,
+        )?);
+    }
     Ok(table.markdown())
 }
 
@@ -36,11 +48,10 @@ fn time_test(label: &str, folder: &Path, arguments: &[&str]) -> Result<[String; 
     let stdout = String::from_utf8_lossy(&output.stdout);
     ensure!(output.status.success(), "{label} test failed:\n{stdout}");
 
-    // The test prints, for example, "21 runs with a fault".
+    // The test prints, for example, "trying 21 fault points".
     let stderr = String::from_utf8_lossy(&output.stderr);
-    let (before, _) =
-        stderr.split_once(" runs with a fault").context("the test explored nothing")?;
-    let runs = before.rsplit_once(' ').map_or(before, |(_, last_word)| last_word);
+    let (_, after) = stderr.split_once(": trying ").context("the test tried nothing")?;
+    let runs = after.split(' ').next().unwrap_or_default();
     Ok([label.to_owned(), runs.to_owned(), figure(seconds)])
 }
 
