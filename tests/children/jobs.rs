@@ -222,3 +222,17 @@ async fn a_job_gets_no_ttl_while_its_outcome_cannot_be_stored() {
     let job = harness.at(JOBS).get("w").await.unwrap().unwrap();
     assert_eq!(job["spec"]["ttlSecondsAfterFinished"], Value::Null);
 }
+
+#[tokio::test]
+async fn a_key_that_comes_back_while_a_later_one_runs_waits_and_runs_again() {
+    let harness = harness!();
+    let _running = harness.start_operator().await;
+    create(&harness, json!({})).await;
+    harness.workloads().succeed::<Job>("w").await.unwrap();
+    set_key(&harness, "b").await;
+    set_key(&harness, "a").await;
+    assert_eq!(ready(&harness).await["status"], "False");
+    assert_eq!(keys(&harness).await, ["b"]);
+    harness.workloads().succeed::<Job>("w").await.unwrap();
+    assert_eq!(keys(&harness).await, ["a"]);
+}

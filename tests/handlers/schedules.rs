@@ -348,3 +348,22 @@ async fn a_tick_that_falls_in_a_pause_is_made_up_for_or_skipped() {
     }
     assert_eq!(["w ", "skipping"].map(|it| harness.journal().count(it)), [1, 0]);
 }
+
+#[on::timer(cron_field = "spec.password", labels = "removable", condition = "Removable")]
+async fn removable(_widget: &Widget) -> Result<()> {
+    bail!(Waiting::new("not yet"))
+}
+
+#[tokio::test]
+async fn a_schedule_that_is_removed_during_a_tick_takes_its_condition_along() {
+    let harness = harness!();
+    let _running = harness.start_operator().await;
+    let widget =
+        json!({"metadata": {"labels": {"removable": ""}}, "spec": {"password": "0 3 * * *"}});
+    harness.create("w", widget).await;
+    harness.advance(DAY).await.unwrap();
+    let widgets = harness.widgets();
+    widgets.until("w", |it| condition(it, "Removable")["status"] == "False").await.unwrap();
+    harness.set_spec("w", json!({"password": null})).await;
+    widgets.until("w", |it| condition(it, "Removable").is_null()).await.unwrap();
+}

@@ -6,6 +6,7 @@
 //!
 //! | What is known | Step |
 //! |---|---|
+//! | The note has the key as completed, but a later key's Job has its name | `Wait` for it, and `Note` if it completes |
 //! | The note has the key as completed | `Completed` |
 //! | The key's Job is running | `Wait` |
 //! | The key's Job has ended, and the note does not say so | `Note` that |
@@ -150,7 +151,19 @@ pub fn next_step<'a>(
     series: &'a [SeriesJob],
 ) -> Step<'a> {
     if note.completed == Some(key) {
-        return Step::Completed;
+        // The key has changed and changed back, as when a user regrets an upgrade in mid-migration.
+        let later = series.iter().find(|it| it.job.name() == name);
+        let Some((later, run)) = later.and_then(|it| Some((it, it.run.as_ref()?))) else {
+            return Step::Completed;
+        };
+        return match JobEnd::of(&later.job) {
+            _ if run.key == key => Step::Completed,
+            None => Step::Wait(later),
+            Some(end @ JobEnd::Completed) => {
+                Step::Note(end.added_to(note, run.key, later.job.uid()))
+            }
+            Some(JobEnd::Failed(_)) => Step::Completed,
+        };
     }
     let failed = note.failed.as_ref().filter(|failed| failed.key == key);
     let own = series.iter().find(|it| it.run.as_ref().is_some_and(|run| run.key == key));

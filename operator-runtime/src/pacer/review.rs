@@ -4,13 +4,17 @@
 //! The store is enough to see that a turn goes on. Before a turn ends or halts, the server is asked,
 //! since the store may lag behind a write that the previous replica has made.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use operator_core::{
     events::{Note, Subject},
     failure::Failure,
     object::Object,
     resource::ResourceId,
+    status::conditions,
     time::{Time, rounded},
     workloads::pacing::{PodCounts, Review, Sighting, TemplateState, Turn, WorkloadRef},
 };
@@ -156,9 +160,31 @@ impl TurnInReview<'_> {
 
     fn judge(&self, workload: &Object) -> Review {
         let state = TemplateState::read(workload.meta("annotations"), &self.cluster.name);
-        let seen =
-            Sighting { applied: state.map(|state| state.applied), pods: PodCounts::of(workload) };
+        let mut pods = PodCounts::of(workload);
+        pods.available = pods.available.saturating_sub(self.terminating_members(workload));
+        let seen = Sighting { applied: state.map(|state| state.applied), pods };
         self.turn.review(&seen, self.times_out_at(), self.now)
+    }
+
+    /// A StatefulSet's status counts a terminating pod as available for as long as its probe passes.
+    /// A set whose member is slow to stop would look healthy, and would give its turn to the next.
+    fn terminating_members(&self, workload: &Object) -> u64 {
+        let pods = self.cluster.resources.iter().filter(|it| it.id.to_string() == "pods");
+        let mut terminating = BTreeSet::new();
+        for entry in pods.flat_map(|pods| pods.store.entries(workload.namespace())) {
+            let set = entry.name().rsplit_once('-').map(|(set, _ordinal)| set);
+            if self.turn.workload.resource == "statefulsets"
+                && set == Some(workload.name())
+                && let Some(stored) = entry.present()
+                && let pod = Object::shared(&stored.json.text())
+                && pod.is_deleting()
+                && conditions::find(pod.part("status"), "Ready")
+                    .is_some_and(|it| it["status"] == "True")
+            {
+                terminating.insert(entry.key.clone());
+            }
+        }
+        terminating.len() as u64
     }
 
     fn in_store(&self, id: &ResourceId, namespace: Option<&str>, name: &str) -> Option<Object> {

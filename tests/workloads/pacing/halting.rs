@@ -86,3 +86,24 @@ async fn a_workload_that_was_unready_before_its_turn_causes_no_halt() {
     assert_eq!(scene.holders().await, ["b"]);
     scene.harness.until_event("TurnGivenBack").await;
 }
+
+#[tokio::test]
+async fn a_member_that_is_slow_to_stop_keeps_its_turn() {
+    let mut scene = Scene::new(1, NAMES.map(|name| ship(name, "Members", json!({})))).await;
+    let pods = scene.harness.at(PODS);
+    for name in NAMES {
+        let hold = json!({"metadata": {"finalizers": ["example.com/slow"]}});
+        pods.patch(&format!("{name}-1"), hold).await.unwrap();
+    }
+    scene.release("app:2").await;
+    let holders = scene.holders().await;
+    let name = format!("{}-1", holders[0]);
+    // Its shutdown takes long, and its probe still passes.
+    let ready = json!({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z"}]}});
+    pods.patch(&format!("{name}/status"), ready).await.unwrap();
+    scene.pass(TIMEOUT * 2).await;
+    let set = scene.harness.at(SETS).get(&holders[0]).await.unwrap().unwrap();
+    assert_eq!(set["status"]["availableReplicas"], 2, "the set does not look healthy");
+    assert_eq!(scene.holders().await, holders);
+    scene.harness.until_event("RolloutHalted").await;
+}

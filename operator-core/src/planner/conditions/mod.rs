@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use self::standing::{Group, Verdict};
 use super::{
-    Errors, FaultKind, Handler, HandlerIndex, Matcher, Outcome, Planner, Reason, Tick,
+    Errors, FaultKind, Handler, HandlerIndex, HandlerKind, Matcher, Outcome, Planner, Reason, Tick,
     due::DueHandlers,
     memory::{Hold, Problem, Said},
     outcome::ERROR_LIMIT,
@@ -187,6 +187,11 @@ impl<'p> Planner<'p> {
             && !group.has_more_than_timers
             && group.due.is_empty()
             && !matches!(group.newest_outcome, Some(Said::Success));
+        // The schedule has been removed while a tick was unfinished, so no tick will end the `False`.
+        if stored.is_some_and(|stored| stored["status"] == "False") && self.lacks_schedule_for(kind)
+        {
+            return Wanted::Removed;
+        }
         match group.verdict(|_| true) {
             Verdict::Problem(problem) => return Wanted::False(problem.clone()),
             _ if has_corrected_schedule => return Wanted::Removed,
@@ -214,6 +219,19 @@ impl<'p> Planner<'p> {
                 None => Wanted::True,
             },
         }
+    }
+
+    /// Whether only timers have this condition, and the object has a schedule for none of them.
+    fn lacks_schedule_for(&self, kind: &str) -> bool {
+        let handlers = self.rules.handlers.iter();
+        let mut members = handlers.filter(|it| it.condition.as_deref() == Some(kind)).peekable();
+        members.peek().is_some()
+            && members.all(|handler| match &handler.kind {
+                HandlerKind::Timer(timer) => {
+                    timer.lacks_schedule(self.object, &self.rules.operator)
+                }
+                _ => false,
+            })
     }
 
     /// The generation that a group's verdict is about. It is the object's if `is_current`, and else

@@ -39,7 +39,7 @@ impl WindowState {
         }
         let length = schedule::duration(duration).map_err(|why| format!("its duration: {why}"))?;
         if length < SHORTEST {
-            return Err(format!("its duration must be at least {}s", SHORTEST.as_secs()));
+            return Err(format!("its duration: it must be at least {}s", SHORTEST.as_secs()));
         }
         // Nothing begins in the last tenth, so that most restarts also end inside the window.
         if let Some(opened) = cron.last_until(now.0) {

@@ -89,6 +89,8 @@ fn failed_handlers(record: &Record) -> Vec<String> {
             keys.push(key.to_owned());
         }
     }
+    let timers = record.ticks.iter().flat_map(|ticks| ticks.iter());
+    keys.extend(timers.filter(|(_, ticks)| ticks.trouble.is_some()).map(|(key, _)| key.clone()));
     keys
 }
 
