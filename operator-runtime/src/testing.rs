@@ -100,23 +100,18 @@ pub struct ObservedOperator {
 #[doc(hidden)]
 impl Observer {
     /// Makes `operator` a single replica that watches only `namespace`, installs its CRDs, and
-    /// serves its webhooks at `webhook_address`. With `keeps_named_namespaces` it also watches the
-    /// namespaces that it names itself.
+    /// serves its webhooks at `webhook_address`.
     #[cfg_attr(not(feature = "webhooks"), allow(unused_variables))]
     pub fn confine(
         mut operator: Operator,
         namespace: &str,
-        keeps_named_namespaces: bool,
         webhook_address: SocketAddr,
     ) -> Operator {
         let config = &mut operator.config;
         config.health = Address::Off;
         config.election = None;
         config.set_leader_elect(false);
-        let named = std::mem::take(&mut config.namespaces).names;
-        if keeps_named_namespaces {
-            config.namespaces.names = named;
-        }
+        config.namespaces = Default::default();
         config.install_crds = !config.crds.is_empty();
         #[cfg(feature = "webhooks")]
         let operator = operator

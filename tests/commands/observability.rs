@@ -61,8 +61,9 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
     // And only one with `Members` has this. The test of `database` checks its series.
     assert!(served.insert("operator_members_total".into()));
     // And only one whose children are workloads has these. workloads/pacing/commands.rs checks them.
-    for family in ["restart_turns", "restarts_pending", "rollout_halted"] {
-        assert!(served.insert(format!("operator_{family}")));
+    let paced = ["operator_restart_turns", "operator_restarts_pending", "operator_rollout_halted"];
+    for family in paced {
+        assert!(served.insert(family.into()));
     }
     let table: String = include_str!("../../docs/monitoring.md")
         .lines()
@@ -79,8 +80,10 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
     let panels = dashboard["panels"].as_array().unwrap();
     for query in panels.iter().flat_map(|panel| panel["targets"].as_array().unwrap()) {
         let names = names_in(query["expr"].as_str().unwrap());
-        let has_series =
-            |name: &&str| metrics.lines().any(|line| line.split(['{', ' ']).next() == Some(name));
+        let has_series = |name: &&str| {
+            paced.contains(name)
+                || metrics.lines().any(|line| line.split(['{', ' ']).next() == Some(name))
+        };
         assert!(!names.is_empty() && names.iter().all(has_series), "{query}");
     }
 }

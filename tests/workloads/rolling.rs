@@ -146,7 +146,6 @@ async fn a_member_that_dies_after_the_choice_stops_the_roll_though_the_watches_l
 #[tokio::test]
 async fn a_change_that_is_not_safe_names_its_field_and_changes_nothing() {
     let mut scene = three().await;
-    let before = scene.stateful_set().await;
     let labels = json!({"tier": "db"});
     for (change, undo, field) in [
         (json!({"serviceName": "other"}), json!({"serviceName": null}), "spec.serviceName"),
@@ -156,6 +155,7 @@ async fn a_change_that_is_not_safe_names_its_field_and_changes_nothing() {
             "spec.selector",
         ),
     ] {
+        let before = scene.stateful_set().await;
         scene.edit(change).await;
         let ready = scene.come_to_rest().await;
         assert_eq!(ready["reason"], "UnsafeChange");

@@ -229,12 +229,17 @@ mod secret_replicator {
         let _alone = ALONE.lock().await;
         let source =
             "{apiVersion: v1, kind: Secret, metadata: {name: registry}, stringData: {key: first}}";
-        Ok(Harness::builder().own_control_plane().given(source).explore(operator, scenario).await?)
+        Ok(Harness::builder()
+            .own_control_plane()
+            .also_watch("default")
+            .given(source)
+            .explore(operator, scenario)
+            .await?)
     }
 
     fn operator() -> Operator {
         let operator = Operator::new("replicator.example.com").module(module_path!());
-        operator.crd::<SecretReplica>().namespace("default").namespace("kube-public")
+        operator.crd::<SecretReplica>()
     }
 
     #[tokio::test]
@@ -255,6 +260,8 @@ spec:
 ";
         let builder = Harness::builder()
             .own_control_plane()
+            .also_watch("default")
+            .also_watch("kube-public")
             .values("spec.sourceNamespace", ["default"])
             .values("spec.sourceName", ["b"])
             .values("spec.matchLabels", [json!({"kubernetes.io/metadata.name": "kube-public"})]);

@@ -49,8 +49,8 @@ pub(crate) struct Prediction {
     pub(crate) is_status_unknown: bool,
 }
 
-/// Predicts the pass on one object. Returns `None` if the object would get no pass, because
-/// something that its handlers read is not served.
+/// Predicts the pass on one object. Returns `None` if its handlers must wait, because a resource
+/// that they read is served only in another version.
 pub(crate) async fn predict(
     env: &Env,
     registry: &Arc<Registry>,
@@ -226,8 +226,8 @@ impl Pass<'_> {
     ) -> Result<StoredObject, Failure> {
         let mut next = self.object.value().clone();
         patch::merge(&mut next, &write.patch);
-        // Two kinds of write get no dry run. One is a write of the SDK's own annotation with the
-        // handlers' progress. The other is a status that may be incomplete because `plan` did not
+        // Two kinds of write get no dry run. One is a write of only the record, and perhaps the
+        // finalizer. The other is a status that may be incomplete because `plan` did not
         // call some handler: the server could refuse it, although a real run would succeed.
         let is_unknown_status = prediction.is_status_unknown && write.to_status;
         if !write.is_for_record() && !is_unknown_status {

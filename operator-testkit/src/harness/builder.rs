@@ -25,6 +25,7 @@ pub struct HarnessBuilder {
     pub(super) choice: ClusterChoice,
     /// The YAML texts to apply before the operator starts.
     given: Vec<String>,
+    also_watched: Vec<String>,
     runs_workloads: bool,
     pod_script: Option<Script>,
     patience: Option<Duration>,
@@ -54,6 +55,13 @@ impl HarnessBuilder {
     /// there already.
     pub fn given(mut self, yaml: impl Into<String>) -> Self {
         self.given.push(yaml.into());
+        self
+    }
+
+    /// Has the operator watch this namespace too, as for children that it makes there. Other tests
+    /// may use that namespace, so give such a test its [own control plane](Self::own_control_plane).
+    pub fn also_watch(mut self, namespace: impl Into<String>) -> Self {
+        self.also_watched.push(namespace.into());
         self
     }
 
@@ -145,7 +153,7 @@ impl HarnessBuilder {
             outside_urls: self.checks.outside.clone(),
             proxy,
             cluster,
-            has_own_plane: matches!(self.choice, ClusterChoice::Own),
+            also_watched: self.also_watched.clone(),
             admin: client.clone(),
             client,
             login,

@@ -149,8 +149,8 @@ impl Harness {
         for (url, give) in &self.outside_urls {
             operator = give(operator, self.outside(url)?);
         }
-        let operator =
-            Observer::confine(operator, &self.namespace, self.has_own_plane, webhook_address);
+        let operator = Observer::confine(operator, &self.namespace, webhook_address);
+        let operator = self.also_watched.iter().fold(operator, Operator::namespace);
         let Some(interceptor) = &self.interceptor else {
             return self.spawn(operator);
         };

@@ -87,8 +87,8 @@ pub struct Harness {
     outside_urls: Vec<(String, Arc<GiveUrl>)>,
     proxy: FaultProxy,
     cluster: Cluster,
-    /// No other test uses the cluster.
-    has_own_plane: bool,
+    /// The namespaces that the operator watches beside the test's own.
+    also_watched: Vec<String>,
     /// The test's client. In a crash test ([`Harness::explore`]) it goes through `interceptor`.
     client: Client,
     /// The harness's own client, which never goes through the interceptor.

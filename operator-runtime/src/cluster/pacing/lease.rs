@@ -111,9 +111,9 @@ impl TurnsAccess<'_> {
         let pacing = &self.cluster.pacing;
         pacing.has_turns.store(!turns.turns.is_empty(), Ordering::Relaxed);
         let mut known = pacing.known.lock();
-        let has_other_obstacles =
+        let obstacles_changed =
             turns.paused != known.turns.paused || turns.halted_by() != known.turns.halted_by();
-        let obstacle_changes = known.obstacle_changes + u64::from(has_other_obstacles);
+        let obstacle_changes = known.obstacle_changes + u64::from(obstacles_changed);
         *known = KnownLease { was_read: true, version, turns, obstacle_changes, failure: None };
         drop(known);
         pacing.request_round();

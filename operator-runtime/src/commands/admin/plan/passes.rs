@@ -106,7 +106,7 @@ pub(super) async fn run(
 }
 
 /// Runs one object's pass, and collects the dry runs that its handlers send. There is no prediction
-/// if a resource that the object's handlers read is not served.
+/// if a resource that the object's handlers read is served only in another version.
 async fn traced_pass(
     env: Env,
     registry: Arc<Registry>,

@@ -131,9 +131,11 @@ async fn ask_for_retry(context: &CommandContext, candidate: Candidate<'_>) -> Ro
     }
     let annotation = context.registry.name.record();
     let written = amend(&context.api, id, object, |object| retry_request(object, annotation));
-    if let Err(failure) = written.await {
-        row.error = Some(failure.to_string());
-    }
+    row.error = match written.await {
+        Ok(true) => None,
+        Ok(false) => Some("it is gone, or its record has been replaced; see `inspect`".into()),
+        Err(failure) => Some(failure.to_string()),
+    };
     row
 }
 
