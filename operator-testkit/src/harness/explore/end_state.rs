@@ -52,7 +52,13 @@ pub(super) struct EndState<'a> {
 impl<'a> EndState<'a> {
     pub(super) fn of(run: &'a Outcome, stable: &StableNames) -> Self {
         let mut objects = BTreeMap::<Slot, _>::new();
-        for object in &run.end {
+        // The pods of two Jobs with generated names are in the order of those Jobs.
+        let mut in_order: Vec<_> = run.end.iter().collect();
+        in_order.sort_by_cached_key(|object| {
+            let owner = object.fields.get("metadata.ownerReferences[0].name")?;
+            run.end.iter().position(|it| *owner == it.key.name && !stable.contains(&it.key))
+        });
+        for object in in_order {
             let general_key = object.key.general(stable);
             let index = objects.keys().filter(|slot| slot.general_key == general_key).count();
             objects.insert(Slot { general_key, index }, object);
@@ -69,5 +75,28 @@ impl<'a> EndState<'a> {
     /// The field's value, if it is a string.
     pub(super) fn text(&self, field: &Field) -> Option<&'a str> {
         self.value(field)?.as_str()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_children_of_generated_names_are_in_the_order_of_their_owners() {
+        let object = |resource: &str, name: &str, owner: &str| FinalObject {
+            key: ObjectKey {
+                resource: resource.into(),
+                namespace: String::new(),
+                name: name.into(),
+            },
+            fields: [("metadata.ownerReferences[0].name".into(), owner.into())].into(),
+        };
+        let jobs = ["z", "a"].map(|name| object("jobs", name, "db"));
+        let pods = ["a", "z"].map(|job| object("pods", &format!("{job}-1"), job));
+        let run = Outcome { end: [jobs, pods].concat(), ..Outcome::default() };
+        let end = EndState::of(&run, &StableNames::new());
+        let names: Vec<_> = end.objects.values().map(|object| &*object.key.name).collect();
+        assert_eq!(names, ["z", "a", "z-1", "a-1"]);
     }
 }
