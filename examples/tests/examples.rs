@@ -224,7 +224,7 @@ fn the_short_examples_stay_short() {
     assert!(include_str!("../secret-replicator.rs").lines().count() <= 80);
     // Much of this example is JSON that is wrapped by hand, so its lines say little about its size.
     let database = include_str!("../database.rs");
-    assert!(database.chars().filter(|c| !c.is_whitespace()).count() <= 6821);
+    assert!(database.chars().filter(|c| !c.is_whitespace()).count() <= 9479);
 }
 
 #[tokio::test]

@@ -73,4 +73,6 @@ async fn a_crashing_release_breaks_three_of_eight_and_halts_and_the_rollback_hea
     for (index, name) in all.iter().enumerate() {
         assert_eq!(after[index] == before[index], spared.contains(name), "{name}");
     }
+    // Another test installs the chart, and Helm takes over no CRD that it has not made.
+    namespace.kubectl(&["delete", "crd", "databases.example.com"]).await;
 }
