@@ -73,7 +73,7 @@ fn a_crate_can_depend_on_it_by_git_url() {
         "test",
     ]);
     let made = new_operator(folder.path(), &["--git", &format!("file://{}", repository.display())]);
-    assert_eq!(passed_tests(&made), 3);
+    assert_eq!(passed_tests(&made), 4);
     assert_says!(fs::read_to_string(made.join("Cargo.lock")).unwrap(), "source = \"git+file://");
     run(&made, env!("CARGO"), &["xtask", "crds"]);
 }
@@ -115,7 +115,7 @@ async fn a_crate_can_depend_on_the_packaged_crates() {
         manifest.replace("git = \"none\"", "version = \"0\"") + &patches,
     )
     .unwrap();
-    assert_eq!(passed_tests(&made), 3);
+    assert_eq!(passed_tests(&made), 4);
 }
 
 /// The tutorial's code blocks that begin with a comment naming a file, and that file.
@@ -171,7 +171,7 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
     let (_alone, folder) = (ALONE.blocking_lock(), tempfile::tempdir().unwrap());
     let made = new_operator(folder.path(), &[]);
     run(&made, env!("CARGO"), &["fmt", "--check"]);
-    assert_eq!(passed_tests(&made), 3);
+    assert_eq!(passed_tests(&made), 4);
     dev_compiles_nothing_and_runs_the_operator(&made);
 
     let is_up_to_date = || {
@@ -189,7 +189,7 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
         )
         .unwrap();
     }
-    assert_eq!(passed_tests(&made), 4);
+    assert_eq!(passed_tests(&made), 5);
     assert!(!is_up_to_date());
     fs::write(made.join("crds/pails.example.com.yaml"), "").unwrap();
     let warned = command(&made, env!("CARGO")).args(["xtask", "crds"]).output().unwrap().stderr;
